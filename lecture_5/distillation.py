@@ -11,6 +11,7 @@ Notes: Section 5.3. Run the cells in order, or
 
 ```sh
 python lecture_5/distillation.py
+python lecture_5/distillation.py --model outputs/distillation/model.pt
 ```
 """
 
@@ -19,6 +20,7 @@ import copy
 import math
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,20 +35,26 @@ from lecture_3.noise_schedulers import EDMNoiseScheduler
 from lecture_3.ode_solvers import heun
 from lecture_3.preconditioning import EDMPreconditioner
 from lecture_3.sampling import Solver, Step, ddim, sample
-from lecture_4.helpers.image_runs import add_checkpoint_flag
+from lecture_4.helpers.image_runs import Settings, add_checkpoint_flag
 from lecture_4.image_diffusion import SCHEDULER, ImageModel, draw_batch, shared_model
 from lecture_5.fid import yardstick
 from lecture_5.helpers import flow_figures as figures
-from lecture_5.helpers.comparison import Comparison, sheet_of_rows
+from lecture_5.helpers.comparison import Comparison, sheet_of_rows, show_saved
 from lecture_5.helpers.flow_times import require_one_or_two
+from lecture_5.helpers.generators import ImageGenerator, load_generator
+from lecture_5.helpers.saved_models import add_model_flag, take_folder
+from lecture_5.helpers.training_data import add_data_flag, check_data_flag
 
 if __name__ == "__main__":
     steps = Count(1200, "training steps of each student")
     samples = Count(500, "images scored", most=100_000, least=2)
     parser = lecture_parser("distillation", "One or two steps", steps, samples)
     add_checkpoint_flag(parser)
+    add_model_flag(parser)
+    add_data_flag(parser)
     run = Run(parser, flags="")
-    run.will_train()
+    check_data_flag(run)
+    take_folder(run, "distillation", trains_others=True)
     run.introduce()
     run.remark(
         "Two students are trained: one on numbers, where we know the answer, and one on images.",
@@ -361,6 +369,9 @@ if __name__ == "__main__":
 # Its quality is Section 5.1's *distance*: a fixed network, `edges`, turns images into features, and
 # we compare those of generated images with those of real ones. Lower is better, down to the
 # *floor*, the distance that real images themselves score. `yardstick` sets up that measurement.
+#
+# The student is saved as `model.pt`, without its teacher. `load_model` reads it back, and so does
+# `--model`.
 
 
 # %% 08. Teacher against student
@@ -376,6 +387,28 @@ def draw_in(evaluations: int, model: ImageModel, labels: Tensor, solver: Solver)
         return sample(model, SCHEDULER, x, sigmas, solver, condition=part.to(device), clip=1.0)
 
     return in_parts(draw, labels, size=200)
+
+
+class Student(ImageGenerator):
+    """A trained student, which draws by jumps. Its base class adds `draw(labels)` and `save`."""
+
+    kind = "distillation"
+
+    def __init__(self, settings: Settings, network: ImageModel) -> None:
+        super().__init__(settings)
+        self.network = network
+
+    def draw_part(self, labels: Tensor, steps: int = 2) -> Tensor:
+        return draw_in(steps, self.network, labels, jump_and_renoise)
+
+
+def load_model(path: str | Path, device: torch.device | str = "cpu") -> Student:
+    """The student that a run saved: `draw(labels)` jumps twice, `draw(labels, steps=1)` once."""
+
+    def untrained(settings: Settings) -> Student:
+        return Student(settings, ImageModel(settings))
+
+    return load_generator(path, Student.kind, untrained, device)
 
 
 def from_one_noise(teacher: ImageModel, student: ImageModel, labels: Tensor) -> dict[str, Tensor]:
@@ -395,34 +428,38 @@ def from_one_noise(teacher: ImageModel, student: ImageModel, labels: Tensor) -> 
 
 if __name__ == "__main__":
     run.section("Images, scored with the edges network")
-    teacher = shared_model(run)  # Lecture 4's model: loaded, or trained now if none is saved
-    contest = Comparison(run, teacher, yardstick)  # the same labels, data and distance for both
-    student = copy.deepcopy(teacher).requires_grad_()
-    images = partial(draw_batch, contest.data, run.device, size=32)  # 32 real images, with labels
-    # Below the usual rate of 5e-3: this student adjusts weights that are already trained.
-    student = distil(run, teacher, student, images, lr=2e-3, clip=1.0)
+    if run.args.model:  # saved by an earlier run: we only draw with it
+        show_saved(run, load_model(run.args.model, run.device), yardstick)
+    else:
+        teacher = shared_model(run)  # Lecture 4's model: loaded, or trained if none is saved
+        contest = Comparison(run, teacher, yardstick)  # the same labels, data and distance
+        student = copy.deepcopy(teacher).requires_grad_()
+        images = partial(draw_batch, contest.data, run.device, size=32)  # 32 images, with labels
+        # Below the usual rate of 5e-3: this student adjusts weights that are already trained.
+        student = distil(run, teacher, student, images, lr=2e-3, clip=1.0)
+        Student(contest.settings, student).save(run)
 
-    # Images by number of evaluations. At 1 and 2, both models are asked at the same levels.
-    by_student = {n: draw_in(n, student, contest.labels, jump_and_renoise) for n in (1, 2)}
-    # `heun` would ask the teacher twice in a step. `ddim` asks once, and adds no fresh noise.
-    by_teacher = {n: draw_in(n, teacher, contest.labels, ddim) for n in (1, 2)}
-    # `draw` uses the teacher's own levels and its usual solver, which also asks once in a step.
-    for n in (5, 10):
-        by_teacher[n] = teacher.draw(contest.labels, steps=n)
+        # Images by number of evaluations. At 1 and 2, both models are asked at the same levels.
+        by_student = {n: draw_in(n, student, contest.labels, jump_and_renoise) for n in (1, 2)}
+        # `heun` would ask the teacher twice in a step. `ddim` asks once, and adds no fresh noise.
+        by_teacher = {n: draw_in(n, teacher, contest.labels, ddim) for n in (1, 2)}
+        # `draw` uses the teacher's own levels and its usual solver, which also asks once in a step.
+        for n in (5, 10):
+            by_teacher[n] = teacher.draw(contest.labels, steps=n)
 
-    teacher_scores = contest.score_by_steps("teacher", by_teacher)
-    student_scores = contest.score_by_steps("student", by_student)
-    [floor] = contest.score({"real images": contest.real})
-    run.report({"student over teacher at 2 evaluations": student_scores[2] / teacher_scores[2]})
-    above_floor = (student_scores[2] - floor) / (teacher_scores[2] - floor)
-    # We claim this only of the course's own drawings, and of enough of them for a steady score.
-    course_drawings = not teacher.settings.data  # `data` names your own images, if you gave any
-    claimed = course_drawings and len(contest.labels) >= 200
-    run.require("the same, above the floor", above_floor, most=0.5, when=claimed)
+        teacher_scores = contest.score_by_steps("teacher", by_teacher)
+        student_scores = contest.score_by_steps("student", by_student)
+        [floor] = contest.score({"real images": contest.real})
+        run.report({"student over teacher at 2 evaluations": student_scores[2] / teacher_scores[2]})
+        above_floor = (student_scores[2] - floor) / (teacher_scores[2] - floor)
+        # We claim this only of the course's own drawings, and of enough of them for a steady score.
+        course_drawings = not contest.settings.data  # `data` names your own images, if any
+        claimed = course_drawings and len(contest.labels) >= 200
+        run.require("the same, above the floor", above_floor, most=0.5, when=claimed)
 
-    run.show("distance", figures.distances(teacher_scores, student_scores, floor))
-    rows = from_one_noise(teacher, student, contest.labels[:10])
-    run.show("samples", sheet_of_rows("One noise to a column, by number of evaluations", rows))
+        run.show("distance", figures.distances(teacher_scores, student_scores, floor))
+        rows = from_one_noise(teacher, student, contest.labels[:10])
+        run.show("samples", sheet_of_rows("One noise to a column, by number of evaluations", rows))
     run.remark(
         "The teacher's single step is a blur, the average of a class. After a full run the "
         "student's is a drawing, though the teacher wins with ten. "

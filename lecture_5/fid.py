@@ -532,6 +532,7 @@ if __name__ == "__main__":
 # Now all of it, for Lecture 4's model against its training data, or for whatever `--generated` and
 # `--real` name: folders, arrays or files of statistics. A score means little without its floor,
 # its counts and its network, so we report those with it.
+# `--checkpoint` may also name a generator that a later script of this lecture has saved.
 #
 # The statistics of both sets are saved. Give such a file as `--real` next time, to spare the work.
 

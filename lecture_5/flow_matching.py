@@ -11,6 +11,7 @@ Notes: Section 5.2. Run the cells in order, or
 
 ```sh
 python lecture_5/flow_matching.py
+python lecture_5/flow_matching.py --model outputs/flow_matching/model.pt
 ```
 """
 
@@ -19,6 +20,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +28,7 @@ from torch import Tensor
 
 from cis6270.data import ImageSet
 from cis6270.runner import Count, Run, lecture_parser
-from cis6270.tensors import in_parts, per_item
+from cis6270.tensors import per_item
 from cis6270.training import Trainer
 from lecture_3.dsm_loss import MLP, MSEDSMLoss
 from lecture_3.exact_denoiser import Model, exact_model, five_blobs, gaussian, log_density
@@ -38,16 +40,22 @@ from lecture_4.helpers.image_runs import Settings, add_checkpoint_flag
 from lecture_4.image_diffusion import RATE, STEPS, UNet, draw_batch, shared_model
 from lecture_5.fid import yardstick
 from lecture_5.helpers import flow_figures as figures
-from lecture_5.helpers.comparison import Comparison, sheet_of_rows
+from lecture_5.helpers.comparison import Comparison, sheet_of_rows, show_saved
 from lecture_5.helpers.flow_times import on_the_line
+from lecture_5.helpers.generators import ImageGenerator, load_generator
+from lecture_5.helpers.saved_models import add_model_flag, take_folder
+from lecture_5.helpers.training_data import add_data_flag, check_data_flag
 
 if __name__ == "__main__":
     steps = Count(STEPS, "training steps of each model; the default is the image model's")
     samples = Count(500, "images scored", most=100_000, least=2)
     parser = lecture_parser("flow_matching", "Flow matching", steps, samples)
     add_checkpoint_flag(parser)
+    add_model_flag(parser)
+    add_data_flag(parser)
     run = Run(parser, flags="")
-    run.will_train()
+    check_data_flag(run)
+    take_folder(run, "flow_matching", trains_others=True)
     run.introduce()
     run.remark(
         "Only the last two cells train: two networks on points in a plane, and one on images.",
@@ -365,12 +373,43 @@ if __name__ == "__main__":
 # The *distance* is Section 5.1's: a fixed network, `edges`, turns images into features, and we
 # compare those of generated images with those of real ones. `yardstick` sets that up. Lower is
 # better, but even real images are not at 0: their distance, the floor, depends on their number.
+#
+# The trained flow is saved as `model.pt`. `load_model` reads it back, and so does `--model`.
 
 
 # %% 08. Against Lecture 4's model
-def train_image_flow(run: Run, settings: Settings, data: ImageSet) -> Model:
-    """Lecture 4's image network, the UNet, trained to give the velocity on the straight path."""
-    network = UNet(settings.channels, len(settings.classes), settings.size, settings.width)
+class ImageFlow(ImageGenerator):
+    """A network that gives velocities. Its base class adds `draw(labels)` and `save`."""
+
+    kind = "flow_matching"
+
+    def __init__(self, settings: Settings, network: Model) -> None:
+        super().__init__(settings)
+        self.network = network
+
+    def draw_part(self, labels: Tensor, steps: int = 10) -> Tensor:
+        """An image for each of the `labels` [B]. `draw` hands them over a batch at a time."""
+        return generate(
+            self.network,
+            FLOW,
+            (len(labels), *self.shape),  # [B, C, H, W]
+            num_steps=steps,
+            solver=dpm_solver_2m_sde,
+            prediction_type="velocity",
+            condition=labels,
+            clip=1.0,  # every guess of x0 is kept to the range of a pixel
+            device=labels.device,
+        )
+
+
+def image_network(settings: Settings) -> UNet:
+    """Lecture 4's image network, the UNet, untrained."""
+    return UNet(settings.channels, len(settings.classes), settings.size, settings.width)
+
+
+def train_image_flow(run: Run, settings: Settings, data: ImageSet) -> ImageFlow:
+    """The UNet, trained to give the velocity on the straight path."""
+    network = image_network(settings)
     trainer = Trainer(network.to(run.device), RATE, run.args.seed, precision="auto")
     loss = MSEDSMLoss(trainer.network, FLOW, "velocity")  # Lecture 3's loss; it adds the noise
 
@@ -378,42 +417,39 @@ def train_image_flow(run: Run, settings: Settings, data: ImageSet) -> Model:
         images, labels = draw_batch(data, run.device)  # [B, C, H, W] and [B]
         return loss(images, labels)
 
-    return trainer.fit(batch_loss, run.args.steps, run.args.quiet)
+    trained = trainer.fit(batch_loss, run.args.steps, run.args.quiet)
+    return ImageFlow(settings, trained).to(run.device)
 
 
-def draw_images(
-    model: Model, shape: tuple[int, ...], device: torch.device, labels: Tensor
-) -> Tensor:
-    """An image of this shape, (C, H, W), for each of the `labels` [B]."""
-    return generate(
-        model,
-        FLOW,
-        (len(labels), *shape),
-        num_steps=10,
-        solver=dpm_solver_2m_sde,
-        prediction_type="velocity",
-        condition=labels.to(device),
-        clip=1.0,  # every guess of x0 is kept to the range of a pixel
-        device=device,
-    )
+def load_model(path: str | Path, device: torch.device | str = "cpu") -> ImageFlow:
+    """The flow that a run saved, ready to `draw`."""
+
+    def untrained(settings: Settings) -> ImageFlow:
+        return ImageFlow(settings, image_network(settings))
+
+    return load_generator(path, ImageFlow.kind, untrained, device)
 
 
 if __name__ == "__main__":
     run.section("Images, scored with the edges network")
-    # Lecture 4's model: loaded, or trained now if none is saved. It also knows its `settings` and
-    # the `shape` of an image, and can `draw` an image for each label.
-    edm = shared_model(run)
-    contest = Comparison(run, edm, yardstick)  # the same labels, data and distance for both
-    image_flow = train_image_flow(run, edm.settings, contest.data)
-    draw = partial(draw_images, image_flow, edm.shape, run.device)
-    by_edm = edm.draw(contest.labels)  # [samples, C, H, W]
-    by_flow = in_parts(draw, contest.labels, size=200)  # the same shape, 200 images at a time
-    drawn = {"EDM": by_edm, "flow": by_flow}
-    contest.score(drawn)
-    contest.score({f"{len(contest.real)} real images": contest.real})
-    run.show("images", sheet_of_rows("The same network on two paths", drawn))
+    if run.args.model:  # saved by an earlier run: we only draw with it
+        image_flow = load_model(run.args.model, run.device)
+        show_saved(run, image_flow, yardstick)
+    else:
+        # Lecture 4's model: loaded, or trained now if none is saved. It can `draw` an image for
+        # each label.
+        edm = shared_model(run)
+        contest = Comparison(run, edm, yardstick)  # the same labels, data and distance for both
+        image_flow = train_image_flow(run, contest.settings, contest.data)
+        image_flow.save(run)
+        by_edm = edm.draw(contest.labels)  # [samples, C, H, W]
+        by_flow = image_flow.draw(contest.labels)  # the same shape
+        drawn = {"EDM": by_edm, "flow": by_flow}
+        contest.score(drawn)
+        contest.score({f"{len(contest.real)} real images": contest.real})
+        run.show("images", sheet_of_rows("The same network on two paths", drawn))
     run.remark(
         "After a full run the two are about level: flow matching is diffusion on another path.",
-        "Lower num_steps to 2 in draw_images. This flow has had no reflow: do two steps suffice?",
+        "Give image_flow.draw steps=2. This flow has had no reflow: do two steps suffice?",
     )
     run.finish()

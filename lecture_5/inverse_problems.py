@@ -13,6 +13,7 @@ Notes: Section 5.4. Run the cells in order, or
 
 ```sh
 python lecture_5/inverse_problems.py
+python lecture_5/inverse_problems.py --image mine.png --mask hole.png
 ```
 """
 
@@ -53,13 +54,24 @@ from lecture_5.helpers import inverse_figures as figures
 from lecture_5.helpers.corrections import even_in_pure_noise, with_condition
 from lecture_5.helpers.example_images import examples
 from lecture_5.helpers.observations import observed
+from lecture_5.helpers.own_image import (
+    add_own_image_flags,
+    check_own_image_flags,
+    own_problem,
+    save_completions,
+)
+from lecture_5.helpers.training_data import add_data_flag, check_data_flag
 
 if __name__ == "__main__":
     steps = Count(100, "solver steps; 50 or fewer also skips long training", most=10_000, least=2)
     samples = Count(4000, "posterior samples of the points", least=2)
     parser = lecture_parser("inverse_problems", "Sampling a posterior", steps, samples)
     add_checkpoint_flag(parser)
+    add_data_flag(parser)
+    add_own_image_flags(parser)
     run = Run(parser, flags="")
+    check_data_flag(run)
+    check_own_image_flags(run)
     run.introduce()
     run.remark(
         "No model learns anything about our observations: we only change how it is sampled.",
@@ -482,7 +494,7 @@ if __name__ == "__main__":
 if __name__ == "__main__":
     run.section("Images")
     model = shared_model(run)  # Lecture 4's model: loaded, or trained now if none is saved
-    images, labels = examples(model, run.device)  # [10, C, H, W] and [10]
+    images, labels = examples(run, model)  # [10, C, H, W] and [10]
     tasks = {"inpainting": (images[0:1], keep_top), "4 x enlarging": (images[3:4], block_average)}
     # `clip` cuts every estimate of x0 to the range of a pixel. The noisy states are left alone.
     draw = partial(generate, solver=dpm_solver_2m_sde, device=run.device, clip=1.0)
@@ -535,5 +547,49 @@ if __name__ == "__main__":
         "The old label brings the image back. With a new one, inversion changes less than noising, "
         "and sometimes too little: the old shape survives.",
         "Turn at top = 1.0. Does the new label still get its way?",
+    )
+
+# %% [markdown]
+# ## An image of your own
+#
+# Give a picture as `--image`, and as `--mask` another of the same proportions: **white where the
+# image is missing**, and black where it is known. Or erase a part of the picture, so that it is
+# transparent there, and give no mask. `--label` names the class that the result should have.
+#
+# The picture is cropped and shrunk to the model's size. A mask is one more projection: it keeps
+# the known pixels.
+
+
+# %% 12. Completing your own image
+def complete(
+    method: Callable, model: Any, y: Tensor, is_kept: Tensor, label: int, steps: int
+) -> Tensor:
+    """Seven images [7, C, H, W] that agree with y [1, C, H, W] wherever `is_kept` [1, 1, H, W]."""
+
+    def keep_known(x: Tensor) -> Tensor:
+        return x * is_kept
+
+    conditioned = method(model, y, keep_known, SCHEDULER)
+    labels = torch.full([7], label, device=y.device)  # [7] the number after the last class is "any"
+    shape = (7, *model.shape)
+    solver = dpm_solver_2m_sde
+    return generate(
+        conditioned, SCHEDULER, shape, steps, solver, condition=labels, device=y.device, clip=1.0
+    )
+
+
+if __name__ == "__main__":
+    run.section("Your own image")
+    if run.args.image:
+        known, is_kept, label = own_problem(run, model)  # `known` is our y
+        completions = {}
+        for name, method in METHODS.items():
+            completions[name] = complete(method, model, known, is_kept, label, run.args.steps)
+        save_completions(run, known, completions)  # as files, and as a figure
+    else:
+        run.report({"your own image": "skipped: give --image and --mask"})
+    run.remark(
+        "The model can only fill in what it has learned, so the picture should be like its data.",
+        'Write flags="--image mine.png --mask hole.png" in the first cell. Then add a --label.',
     )
     run.finish()

@@ -10,6 +10,7 @@ Notes: Section 5.5. Run the cells in order, or
 
 ```sh
 python lecture_5/latent_diffusion.py
+python lecture_5/latent_diffusion.py --model outputs/latent_diffusion/model.pt
 ```
 """
 
@@ -17,6 +18,8 @@ python lecture_5/latent_diffusion.py
 import math
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +36,10 @@ from lecture_3.ode_solvers import dpm_solver_2m_sde
 from lecture_3.preconditioning import EDMPreconditioner
 from lecture_3.sampling import generate
 from lecture_4.conditional_unet import sinusoidal_embedding, softmax_attention
-from lecture_5.helpers.comparison import Comparison, sheet_of_rows
+from lecture_5.helpers.comparison import Comparison, sheet_of_rows, show_saved
+from lecture_5.helpers.generators import ImageGenerator, load_generator
+from lecture_5.helpers.saved_models import add_model_flag, take_folder
+from lecture_5.helpers.training_data import add_data_flag, check_data_flag
 
 NextBatch = Callable[[], tuple[Tensor, Tensor]]  # each call draws training data, and its labels
 
@@ -47,8 +53,11 @@ if __name__ == "__main__":
     samples = Count(500, "images scored", most=100_000, least=2)
     parser = lecture_parser("latent_diffusion", "Diffusion in a latent space", steps, samples)
     add_checkpoint_flag(parser)
+    add_model_flag(parser)
+    add_data_flag(parser)
     run = Run(parser, flags="")
-    run.will_train()
+    check_data_flag(run)
+    take_folder(run, "latent_diffusion")
     run.introduce()
     run.remark(
         "We build the parts one at a time. Nothing is trained until the last cell.",
@@ -506,6 +515,9 @@ if __name__ == "__main__":
 #
 # We also score real images that have been encoded and decoded. They show what the autoencoder alone
 # costs: a perfect diffusion of the latents would score about the same.
+#
+# The autoencoder, the transformer and the latents' scaling are saved together as `model.pt`.
+# `load_model` reads them back, and so does `--model`.
 
 
 # %% 10. Against pixel diffusion
@@ -514,10 +526,34 @@ def rebuild(coder: Autoencoder, images: Tensor, device: torch.device) -> Tensor:
     return in_parts(lambda part: coder(part.to(device)), images, 500)
 
 
+class LatentModel(ImageGenerator):
+    """The whole way from noise to images. Its base class adds `draw(labels)` and `save`."""
+
+    kind = "latent_diffusion"
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, settings: Any, coder: Autoencoder, denoiser: Model, tokens: int) -> None:
+        super().__init__(settings)  # Lecture 4's: the images' size, channels and classes
+        self.coder = coder
+        self.denoiser = denoiser
+        self.latent_shape = (tokens, 4)  # (N, C)
+        # A buffer is saved with the weights, but is not trained.
+        self.register_buffer("shift", torch.zeros(4))  # [C]
+        self.register_buffer("scale", torch.ones(4))  # [C]
+
+    def draw_part(self, labels: Tensor) -> Tensor:
+        """An image for each of the `labels` [B]. `draw` hands them over a batch at a time."""
+        z = draw_latents(self.denoiser, self.latent_shape, labels)  # [B, N, C]
+        tokens = z * self.scale + self.shift  # [B, N, C] at the size that the decoder knows
+        images = self.coder.decode(tokens, self.settings.size)  # [B, channels, H, W]
+        return images.clamp(-1, 1)
+
+
 def latent_generator(
-    run: Run, coder: Autoencoder, data: ImageSet, draw_batch: Callable[..., tuple[Tensor, Tensor]]
-) -> Callable[[Tensor], Tensor]:
-    """Train a DiT on the data's latents, and return a function from labels [B] to images.
+    run: Run, settings: Any, coder: Autoencoder, data: ImageSet, draw_batch: Callable[..., Any]
+) -> LatentModel:
+    """Train a DiT on the data's latents, and join it to the autoencoder.
 
     `draw_batch(data, device, size)` is Lecture 4's: it picks random training examples and their
     labels, and changes a tenth of the labels to "any class".
@@ -532,34 +568,47 @@ def latent_generator(
     latent_batches = partial(draw_batch, latent_data, run.device)  # of Lecture 4's size, 96
     denoiser = train_denoiser(run, transformer, latent_batches)
 
-    def draw(labels: Tensor) -> Tensor:
-        z = draw_latents(denoiser, (N, C), labels.to(run.device))  # [B, N, C]
-        tokens = z * scale.to(z) + shift.to(z)  # [B, N, C] at the size that the decoder knows
-        images = coder.decode(tokens, size=data.images.shape[-1])  # [B, channels, H, W]
-        return images.clamp(-1, 1)
+    model = LatentModel(settings, coder, denoiser, tokens=N)
+    model.shift = shift
+    model.scale = scale
+    return model.to(run.device)
 
-    return draw
+
+def load_model(path: str | Path, device: torch.device | str = "cpu") -> LatentModel:
+    """The model that a run saved, ready to `draw`."""
+
+    def untrained(settings: Any) -> LatentModel:
+        N = math.ceil(settings.size / 8) ** 2  # the tokens of one image
+        transformer = Transformer(N, 4, len(settings.classes))
+        denoiser = EDMPreconditioner(transformer, LATENT_SCHEDULER.sigma_data)
+        return LatentModel(settings, Autoencoder(settings.channels), denoiser, tokens=N)
+
+    return load_generator(path, LatentModel.kind, untrained, device)
 
 
 if __name__ == "__main__":
     run.section("Images, scored with the edges network")
-    pixel_model = shared_model(run)  # Lecture 4's model: loaded, or trained now if none is saved
-    contest = Comparison(run, pixel_model, yardstick)  # the same labels, data and distance for all
+    if run.args.model:  # saved by an earlier run: we only draw with it
+        show_saved(run, load_model(run.args.model, run.device), yardstick)
+    else:
+        pixel_model = shared_model(run)  # Lecture 4's model: loaded, or trained if none is saved
+        contest = Comparison(run, pixel_model, yardstick)  # the same labels, data and distance
 
-    image_batches = partial(draw_batch, contest.data, run.device, size=32)  # 32 images to a batch
-    autoencoder = train_autoencoder(run, pixel_model.settings.channels, image_batches)
-    rebuilt = rebuild(autoencoder, contest.real, run.device)
-    run.report({"squared error of the learned autoencoder": F.mse_loss(rebuilt, contest.real)})
+        image_batches = partial(draw_batch, contest.data, run.device, size=32)  # 32 to a batch
+        autoencoder = train_autoencoder(run, pixel_model.settings.channels, image_batches)
+        rebuilt = rebuild(autoencoder, contest.real, run.device)
+        run.report({"squared error of the learned autoencoder": F.mse_loss(rebuilt, contest.real)})
 
-    draw_through_latents = latent_generator(run, autoencoder, contest.data, draw_batch)
-    rows = {
-        "real": contest.real,
-        "rebuilt": rebuilt,
-        "latent diffusion": contest.timed("latent", draw_through_latents, at_once=250),
-        "pixel diffusion": contest.timed("pixel", pixel_model.draw, at_once=250),
-    }
-    contest.score(rows)
-    run.show("samples", sheet_of_rows("Through the latent space, and without it", rows))
+        model = latent_generator(run, contest.settings, autoencoder, contest.data, draw_batch)
+        model.save(run)
+        rows = {
+            "real": contest.real,
+            "rebuilt": rebuilt,
+            "latent diffusion": contest.timed("latent", model.draw, at_once=250),
+            "pixel diffusion": contest.timed("pixel", pixel_model.draw, at_once=250),
+        }
+        contest.score(rows)
+        run.show("samples", sheet_of_rows("Through the latent space, and without it", rows))
     run.remark(
         "After a full run latents are the quicker, and pixels the better. Much of the gap is "
         "already there in the rebuilt row, before any diffusion.",

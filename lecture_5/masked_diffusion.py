@@ -13,14 +13,16 @@ Notes: Section 5.6. Run the cells in order, or
 
 ```sh
 python lecture_5/masked_diffusion.py
+python lecture_5/masked_diffusion.py --model outputs/masked_diffusion/model.pt
 ```
 """
 
 # %% 01. Setup
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from functools import partial
 from itertools import product
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -30,13 +32,16 @@ from cis6270 import plots
 from cis6270.runner import Count, Run, lecture_parser
 from cis6270.training import Trainer
 from lecture_5.helpers import token_figures as figures
+from lecture_5.helpers.saved_models import add_model_flag, rebuild_model, save_model, take_folder
 from lecture_5.latent_diffusion import Transformer
 
 if __name__ == "__main__":
     steps = Count(3000, "training steps")
     samples = Count(1000, "strings sampled", most=100_000)
-    run = Run(lecture_parser("masked_diffusion", "Diffusion by erasing", steps, samples), flags="")
-    run.will_train()
+    parser = lecture_parser("masked_diffusion", "Diffusion by erasing", steps, samples)
+    add_model_flag(parser)
+    run = Run(parser, flags="")
+    take_folder(run, "masked_diffusion")
     run.introduce()
     run.remark(
         "Only the last cell trains a network. The others need none.",
@@ -355,6 +360,10 @@ class TokenModel(nn.Module):
         logits = output[:, :, :V]  # [B, L, V] without the mask's, which is never the answer
         return logits.to(tokens.device)
 
+    def draw(self, labels: Sized, steps: int = LENGTH) -> Tensor:
+        """A string for each label, as tokens [B, L]. With no classes, only their number counts."""
+        return parallel_decode(self, len(labels), LENGTH, steps)
+
 
 if __name__ == "__main__":
     run.section("An untrained network")
@@ -380,6 +389,8 @@ if __name__ == "__main__":
 #
 # All valid strings are equally likely, so the entropy is the logarithm of their number. That is
 # the lowest that the bound can go. Then we decode, in fewer steps and in more.
+#
+# The trained network is saved as `model.pt`. `load_model` reads it back, and so does `--model`.
 
 
 # %% 09. Training, and decoding in a few steps
@@ -400,7 +411,7 @@ def mean_bound(model: Predictor, language: Tensor, n: int) -> Tensor:
     return string_bounds(model, language[rows]).mean()
 
 
-def train_predictor(run: Run, language: Tensor) -> Predictor:
+def train_predictor(run: Run, language: Tensor) -> TokenModel:
     """A `TokenModel`, trained on batches of 96 strings."""
     network = TokenModel().to(run.device)  # below, `trainer.network` is this network
     trainer = Trainer(network, lr=1e-2, seed=run.args.seed)  # twice the course's usual rate
@@ -410,10 +421,19 @@ def train_predictor(run: Run, language: Tensor) -> Predictor:
     return trainer.fit(batch_loss, run.args.steps, run.args.quiet)
 
 
+def load_model(path: str | Path, device: torch.device | str = "cpu") -> TokenModel:
+    """The network that a run saved. `spell(model.draw([0] * 5))` gives five strings."""
+    return rebuild_model(path, "masked_diffusion", lambda saved: TokenModel(), device)
+
+
 if __name__ == "__main__":
     run.section("A trained network")
     valid_tokens = tokenise(grammar)  # [1134, 8]
-    trained = train_predictor(run, valid_tokens)
+    if run.args.model:  # saved by an earlier run
+        trained = load_model(run.args.model, run.device)
+    else:
+        trained = train_predictor(run, valid_tokens)
+        save_model(run, "masked_diffusion", trained)
     reached = mean_bound(trained, valid_tokens, n=4096)
     run.report({"bound of the model, and entropy": [reached, math.log(len(grammar))]})
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from cis6270 import plots
-from cis6270.data import ImageSet
+from cis6270.data import save_images
 from cis6270.runner import Run
 from cis6270.tensors import in_parts
+from lecture_5.helpers.training_data import DataGone, training_data
 
 # From real images and a count to that many of them, and the distance from any images to the rest.
 Yardstick = Callable[[Tensor, int], tuple[Tensor, Callable[[Tensor], float]]]
@@ -21,14 +22,15 @@ class Comparison:
 
     `data` is what the model was trained on, and `labels` are the classes that every generator is
     asked for. `distance` scores a set of images; lower is better. `real` holds real images that
-    the distance does not compare with, so that their own score is the floor.
+    the distance does not compare with, so that their own score is the floor. `settings` are the
+    model's, but name the data where --data found them.
     """
 
     def __init__(self, run: Run, model: Any, yardstick: Yardstick) -> None:
         self.run = run
         self.model = model
         self.labels: Tensor = model.labels(run.args.samples)
-        self.data: ImageSet = model.settings.images()
+        self.settings, self.data = training_data(run, model.settings)
         self.real, self.distance = yardstick(self.data.images, len(self.labels))
 
     def timed(self, name: str, draw: Callable[[Tensor], Tensor], at_once: int) -> Tensor:
@@ -57,3 +59,22 @@ def sheet_of_rows(title: str, rows: Mapping[str, Tensor]) -> plots.Figure:
     columns = min(10, *map(len, rows.values()))
     sheet = torch.stack([images[:columns] for images in rows.values()])
     return plots.image_sheet(title, sheet, list(rows))
+
+
+def show_saved(run: Run, model: Any, yardstick: Yardstick) -> None:
+    """For --model: draw, save the samples, and score them if the training images are at hand."""
+    contest = None
+    try:
+        contest = Comparison(run, model, yardstick)
+    except DataGone as gone:
+        run.report({"comparison with real images": f"skipped: {gone}"})
+    labels = model.labels(run.args.samples)
+    rows = {"saved model": in_parts(model.draw, labels, 250, "" if run.args.quiet else "sampling")}
+    if run.leads:
+        file = run.out.path_for("samples.npz")
+        save_images(file, rows["saved model"], labels, model.settings.classes)
+        run.report({"samples": str(file)})
+    if contest:
+        rows["real images"] = contest.real
+        contest.score(rows)
+    run.show("samples", sheet_of_rows("Drawn by the saved model", rows))

@@ -46,3 +46,10 @@ def editing(
     sheet = torch.stack([images, *edits.values()])
     title = f"Editing through σ = {sigma:g}: the old shape can outlast the new label"
     return plots.image_sheet(title, sheet, ["image", *edits], columns)
+
+
+def own_completions(y: Tensor, completions: Mapping[str, Tensor]) -> plots.Figure:
+    """For each method: what was observed of the user's image, and then the samples."""
+    sheet = torch.stack([torch.cat([y, images]) for images in completions.values()])
+    columns = ["observed", *(f"sample {i}" for i in range(1, sheet.shape[1]))]
+    return plots.image_sheet("Your image, grey where missing", sheet, list(completions), columns)

@@ -13,8 +13,8 @@ from cis6270.console import InputError, progress
 from cis6270.data import image_source, resize
 from cis6270.data.images import MAX_SIZE, Found, OnlySamples, find_images
 from cis6270.runner import Run, between, user_path
-from lecture_4.helpers.image_runs import add_checkpoint_flag
 from lecture_5.helpers.features import NETWORKS, PUBLISHED, FeatureNetwork, feature_network
+from lecture_5.helpers.generators import any_generator
 from lecture_5.helpers.statistics import (
     UNNAMED,
     Statistics,
@@ -23,15 +23,17 @@ from lecture_5.helpers.statistics import (
     require_comparable,
     stream_images,
 )
+from lecture_5.helpers.training_data import where_it_was_trained
 
 Gather = Callable[[Iterable[Tensor], str, int], Statistics]  # features, network's name, image size
 
 
 def add_side_flags(parser: argparse.ArgumentParser) -> None:
     """Add --checkpoint, --real, --generated, --network, --weights and --size."""
-    add_checkpoint_flag(parser)
     add = parser.add_argument
-    add("--real", type=user_path, help="images or statistics (the model's data)")
+    text = "any image generator that a script saved (default: the toy model, trained once)"
+    add("--checkpoint", type=user_path, help=text)
+    add("--real", "--data", type=user_path, help="images or statistics (the model's data)")
     add("--generated", type=user_path, help="images, statistics or a run's folder, for a model")
     add("--network", choices=NETWORKS, help="features (edges, or as the statistics')")
     add("--weights", type=user_path, help="a file of Inception weights")
@@ -60,7 +62,7 @@ def both_sides(
         return stored["generated"], stored["real"]
     images = {side: _find(run, side, p) for side, p in paths.items() if p and side not in stored}
     network = _network(args, files, run.device)
-    model = None if args.generated else load_model(run)
+    model = None if args.generated else any_generator(run, otherwise=load_model)
 
     sizes = [args.size, *(known.size for known in stored.values()), model and model.settings.size]
     sizes += [min(found.images.side(), MAX_SIZE) for found in reversed(images.values())]
@@ -153,7 +155,9 @@ def _samples(model: Any, n: int, quiet: bool) -> Iterator[Tensor]:
 
 
 def _training_images(model: Any, size: int, quiet: bool) -> Iterator[Tensor]:
-    real = image_source(model.settings.data, size, model.settings.channels, labelled=False).images
+    settings = model.settings
+    with where_it_was_trained():
+        real = image_source(settings.data, size, settings.channels, labelled=False).images
     return (real[rows] for rows in progress(torch.randperm(len(real)).split(250), "real", quiet))
 
 

@@ -17,6 +17,7 @@ from cis6270.runner import Run
 from cis6270.training import Trainer
 from lecture_4 import image_diffusion
 from lecture_5 import fid
+from lecture_5.helpers import saved_models
 
 
 class Oracle:
@@ -82,6 +83,11 @@ class Stage:
             self.claims[claim.arguments["name"].strip()] = SimpleNamespace(**claim.arguments)
             return require(*args, **kwargs)
 
+        def save_if_a_network(run, kind, model, *config, save=saved_models.save_model):
+            if isinstance(model, nn.Module):
+                save(run, kind, model, *config)
+
+        patch.setattr(saved_models, "save_model", save_if_a_network)
         patch.setattr(Trainer, "__init__", build_shared)
         patch.setattr(Trainer, "fit", fit)
         patch.setattr(Run, "require", keep_claim)
