@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,30 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         gram = x @ x.mT
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x
+
+
+def orthogonalise_each(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """`orthogonalise` for matrices of many shapes, in few batches.
+
+    Rows and columns of zeros change nothing. So on an accelerator, where a call costs more than its
+    arithmetic, all small matrices are padded to one shape.
+    """
+    batches = defaultdict(list)
+    for index, matrix in enumerate(matrices):
+        padded = not matrix.is_cpu and min(matrix.shape) <= 128 and max(matrix.shape) <= 1024
+        batches[matrix.device, matrix.dtype, padded or matrix.shape].append(index)
+    results = list(matrices)
+    for indices in batches.values():
+        tall = {i: matrices[i].shape[0] > matrices[i].shape[1] for i in indices}
+        wide = [matrices[i].mT if tall[i] else matrices[i] for i in indices]
+        rows, columns = map(max, zip(*(matrix.shape for matrix in wide), strict=True))
+        batch = wide[0].new_zeros(len(wide), rows, columns)
+        corners = [(n, slice(len(m)), slice(m.shape[1])) for n, m in enumerate(wide)]
+        torch._foreach_copy_([batch[corner] for corner in corners], wide)
+        batch = orthogonalise(batch)
+        for i, corner in zip(indices, corners, strict=True):
+            results[i] = batch[corner].mT if tall[i] else batch[corner]
+    return results
 
 
 class Muon(torch.optim.AdamW):
@@ -42,27 +66,28 @@ class Muon(torch.optim.AdamW):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
-        group, by_shape = self.param_groups[0], defaultdict(list)
-        for weight in group["params"]:
-            if weight.grad is not None:
-                by_shape[weight.shape].append(weight)
-        with torch.no_grad():
-            for weights in by_shape.values():
-                updates = orthogonalise(torch.stack([self._momentum(w) for w in weights]))
-                rate = group["lr"] * 0.2 * math.sqrt(max(updates.shape[1:]))
+        group = self.param_groups[0]
+        if weights := [weight for weight in group["params"] if weight.grad is not None]:
+            with torch.no_grad():
+                updates = orthogonalise_each(self._momenta(weights))
+                if group["weight_decay"]:
+                    torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
                 for weight, update in zip(weights, updates, strict=True):
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.sub_(update.reshape(weight.shape), alpha=rate)
+                    rate = group["lr"] * 0.2 * math.sqrt(max(update.shape))
+                    weight.sub_(update.view(weight.shape), alpha=rate)
                     weight.grad = None  # so that AdamW passes over it
         super().step()
         return loss
 
-    def _momentum(self, weight: Tensor) -> Tensor:
-        assert weight.grad is not None
-        state, gradient = self.state[weight], weight.grad.flatten(1)
-        if not state:
-            state.update(step=torch.zeros(()), momentum=torch.zeros_like(gradient))
-        return gradient.lerp(state["momentum"].lerp_(gradient, 0.1), 0.9)  # Nesterov's look-ahead
+    def _momenta(self, weights: list[Tensor]) -> Sequence[Tensor]:
+        """For each weight, the running average of its gradients, as a matrix."""
+        gradients = [weight.grad.flatten(1) for weight in weights if weight.grad is not None]
+        for weight, gradient in zip(weights, gradients, strict=True):
+            if not self.state[weight]:
+                self.state[weight].update(step=torch.zeros(()), momentum=torch.zeros_like(gradient))
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        torch._foreach_lerp_(momenta, gradients, 0.1)
+        return torch._foreach_lerp(gradients, momenta, 0.9)  # Nesterov's look-ahead
 
 
 def learning_rate_factor(step: int) -> float:

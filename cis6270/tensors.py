@@ -31,6 +31,11 @@ def require_floats(name: str, x: Any) -> None:
         raise ValueError(f"{name} must be a batch [B, ...] of numbers, not shape {tuple(x.shape)}")
 
 
+def can_read(x: Tensor) -> bool:
+    """Whether a check may look at the values of x. While a CUDA graph is recorded, it has none."""
+    return not (x.is_meta or x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def precise(dtype: torch.dtype) -> torch.dtype:
     """The type in which to compute with numbers of this type: float32, or float64 for float64."""
     return torch.promote_types(dtype, torch.float32)

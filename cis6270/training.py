@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from cis6270.console import InputError, progress
 from cis6270.optimizers import Muon, autocast, is_mixed, learning_rate_factor
 from cis6270.ranks import Ranks
+from cis6270.replay import Replay
 from cis6270.stopping import StopRequests, stopped
 
 RATE, SAVE_SECONDS = 5e-3, 30.0
+UNREAD = 50  # losses that may stay on an accelerator, which stands idle whenever we read one
 HALVES = torch.float16, torch.bfloat16
 
 
@@ -41,15 +44,19 @@ class EMA:
         ceiling = (1 + self.updates) / (10 + self.updates) if self.warmup else 1
         share = 1 - min(self.decay, ceiling)
         pairs = zip(self.model.parameters(), model.parameters(), strict=True)
+        averages, weights = [], []
         for index, (average, weight) in enumerate(pairs):
             if average.dtype in HALVES:
                 before = self._precise.get(index, average).to(average.device, torch.float32)
                 self._precise[index] = before.lerp(weight.float(), share)
                 average.copy_(self._precise[index])
             elif average.is_floating_point() or average.is_complex():
-                average.lerp_(weight.to(average.dtype), share)
+                averages.append(average)
+                weights.append(weight if weight.dtype == average.dtype else weight.to(average))
             else:
                 average.copy_(weight)
+        if averages:
+            torch._foreach_lerp_(averages, weights, share)  # on a GPU, one kernel for them all
         for ours, theirs in zip(self.model.buffers(), model.buffers(), strict=True):
             ours.copy_(theirs)
         self.updates += 1
@@ -86,14 +93,15 @@ def own_generator(device: torch.device) -> AbstractContextManager[None]:
 def seed_step(seed: int, step: int, rank: int, device: torch.device) -> None:
     """Seed torch from (seed, step, rank), so that a step's batch and noise depend on no more."""
     number = int.from_bytes(hashlib.sha256(f"{seed}:{step}:{rank}".encode()).digest()[:7])
-    if device.type == "cpu":
-        torch.default_generator.manual_seed(number)  # quicker than seeding every backend
-    else:
+    torch.default_generator.manual_seed(number)  # quicker than seeding every backend
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(number)
+    elif device.type != "cpu":
         torch.manual_seed(number)
 
 
 def require_finite(loss: float, step: int) -> None:
-    """Stop before an update that would spoil the weights."""
+    """Stop before spoilt weights are saved. On a CPU, that is before they are spoilt."""
     if not math.isfinite(loss):
         raise InputError(f"the loss is {loss} at step {step}: check the data, or lower the rate")
 
@@ -135,6 +143,9 @@ class Trainer:
     Build the loss on `.network`, which under torchrun is the model inside DistributedDataParallel.
     Each step has its own seed, so ranks differ, and on a CPU a resumed run repeats an unbroken one
     bit for bit. With no `seed`, the state of torch's generator at the first step stands for one.
+
+    `replay=True` promises that the batch's loss does the same at each step, but for what it draws
+    from torch's generator. On one CUDA device it is then recorded once, and replayed.
     """
 
     def __init__(
@@ -146,6 +157,7 @@ class Trainer:
         optimizer: torch.optim.Optimizer | None = None,
         schedule: LRScheduler | None = None,
         ema: EMA | None = None,
+        replay: bool = False,
     ) -> None:
         if not any(weight.requires_grad for weight in model.parameters()):
             raise ValueError("the model has nothing to train: call requires_grad_() on it")
@@ -156,7 +168,41 @@ class Trainer:
         self.ranks = Ranks(self.device)
         self.network = self.ranks.share(model)  # which gives every rank the first one's weights
         self.ema = ema or EMA(model)
-        self.losses: list[float] = []
+        self.losses = []
+        self.replay = replay and self.device.type == "cuda" and self.ranks.count == 1
+        self._recording: tuple[Callable[[], Tensor], Replay] | None = None
+
+    @property
+    def losses(self) -> list[float]:
+        """The loss of each step so far."""
+        self._read_losses()
+        return self._losses
+
+    @losses.setter
+    def losses(self, losses: list[float]) -> None:
+        self._losses = losses
+        self._unread: list[Tensor] = []
+
+    def _read_losses(self) -> None:
+        unread, self._unread = self._unread, []
+        for loss in torch.stack(unread).tolist() if unread else []:
+            value = self.ranks.mean(loss)
+            require_finite(value, len(self._losses) + 1)
+            self._losses.append(value)
+
+    def _backward(self, batch_loss: Callable[[], Tensor]) -> Tensor:
+        with autocast(self.device, self.precision):
+            loss = batch_loss()
+        self.optimizer.zero_grad()
+        loss.backward()
+        return loss.detach().reshape(())
+
+    def _gradients(self, batch_loss: Callable[[], Tensor]) -> Tensor:
+        if not self.replay:
+            return self._backward(batch_loss)
+        if self._recording is None or self._recording[0] != batch_loss:
+            self._recording = batch_loss, Replay(partial(self._backward, batch_loss), self.model)
+        return self._recording[1]()
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -165,18 +211,16 @@ class Trainer:
         with own_generator(self.device):
             if self.seed is None:
                 self.seed = int(torch.randint(2**31 - 1, ()))
-            seed_step(self.seed, len(self.losses), self.ranks.number, self.device)
-            with autocast(self.device, self.precision):
-                loss = batch_loss()
-            value = self.ranks.mean(loss.item())
-            require_finite(value, len(self.losses) + 1)
-            self.optimizer.zero_grad()
-            loss.backward()
+            done = len(self._losses) + len(self._unread)
+            seed_step(self.seed, done, self.ranks.number, self.device)
+            loss = self._gradients(batch_loss)
+            self._unread.append(loss)
+            if self.device.type == "cpu" or self.ranks.count > 1 or len(self._unread) == UNREAD:
+                self._read_losses()
             self.optimizer.step()
         if self.schedule and not isinstance(self.schedule, ReduceLROnPlateau):
             self.schedule.step()
         self.ema.update(self.model)
-        self.losses.append(value)
 
     def fit(
         self,
@@ -202,7 +246,8 @@ class Trainer:
                 self.step(batch_loss)
                 if after_step:
                     after_step(step)
-                bar.set_postfix_str(f"loss {self.losses[-1]:.4f}", refresh=False)
+                if self._losses:
+                    bar.set_postfix_str(f"loss {self._losses[-1]:.4f}", refresh=False)
                 stop = self.ranks.largest(requests.received)
                 due = stop or step == steps or time.monotonic() > saved_at + SAVE_SECONDS
                 if save and due and self.ranks.number == 0:
@@ -210,11 +255,13 @@ class Trainer:
                     saved_at = time.monotonic()
                 if stop:
                     break
+        self._read_losses()
         if stop := self.ranks.largest(requests.received):  # one may have come in the last save
             raise stopped(stop, len(self.losses), saved=bool(save))
         return self.ema.model
 
     def state_dict(self) -> dict[str, Any]:
+        self._read_losses()
         if not all(weight.isfinite().all() for weight in self.model.parameters()):
             raise InputError(f"the weights are not finite at step {len(self.losses)}; not saved")
         return {

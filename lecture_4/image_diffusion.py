@@ -380,10 +380,10 @@ def drop_labels(labels: Tensor, uniform: Tensor, share: float, null: int) -> Ten
 def draw_batch(data: ImageSet, device: torch.device, size: int = BATCH) -> tuple[Tensor, Tensor]:
     """`size` random images [B, C, H, W], and their labels [B] with some dropped."""
     any_class = len(data.classes)
-    rows = torch.randint(len(data.images), (size,))  # [B] which images
+    rows = torch.randint(len(data.images), (size,), device=data.images.device)  # [B] which images
     labels = torch.full_like(rows, any_class) if data.labels is None else data.labels[rows]
     # A tenth is enough to learn "any" from, and takes little away from the classes.
-    labels = drop_labels(labels, torch.rand(size), share=0.1, null=any_class)
+    labels = drop_labels(labels, torch.rand(size, device=rows.device), share=0.1, null=any_class)
     return data.images[rows].to(device), labels.to(device)
 
 
@@ -422,7 +422,8 @@ def prepare(
     """
     torch.manual_seed(seed)  # for the first weights
     model = ImageModel(settings).to(device)
-    trainer = Trainer(model, RATE, seed, precision)
+    trainer = Trainer(model, RATE, seed, precision, replay=True)
+    data = data.kept_on(device)
     # This is `model` itself, the denoiser. If several processes train together, it is wrapped so
     # that they share their gradients.
     denoiser = trainer.network

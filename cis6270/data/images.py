@@ -37,6 +37,13 @@ class ImageSet(NamedTuple):
         places = torch.tensor(labels.places_among(self.classes, classes))
         return ImageSet(self.images, places[self.labels], tuple(classes))
 
+    def kept_on(self, device: torch.device) -> "ImageSet":
+        """The same set on a CUDA device, if it takes less than a quarter of the free memory."""
+        if device.type != "cuda" or 4 * self.images.nbytes > torch.cuda.mem_get_info(device)[0]:
+            return self
+        labels = None if self.labels is None else self.labels.to(device)
+        return ImageSet(self.images.to(device), labels, self.classes)
+
 
 class Found(NamedTuple):
     """Images that are not yet decoded. Their labels are read only by those who need them."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cis6270.console import InputError, whole_number
 from cis6270.files import check_size
-from cis6270.tensors import precise, require_floats
+from cis6270.tensors import can_read, precise, require_floats
 from lecture_3.helpers.pairing import check_pairing
 
 
@@ -45,7 +45,7 @@ def require_range(**ends: Any) -> None:
 
 def require_solvable(kind: str, determinant: Tensor) -> None:
     """The two equations of the converter must have one solution."""
-    if not determinant.is_meta and not (determinant.isfinite() & (determinant != 0)).all():
+    if can_read(determinant) and not (determinant.isfinite() & (determinant != 0)).all():
         raise ValueError(f"a prediction of {kind} can be converted only at times with sigma > 0")
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cis6270.console import InputError
-from cis6270.tensors import precise
+from cis6270.tensors import can_read, precise
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -40,7 +40,7 @@ def times_for(t: Any, x: Tensor) -> Tensor:
 
 def require_elapsed(name: str, t: Tensor) -> None:
     """Refuse times before the clean data, and those that are no numbers."""
-    if not t.is_meta and not ((t >= 0) & t.isfinite()).all():
+    if can_read(t) and not ((t >= 0) & t.isfinite()).all():
         raise ValueError(f"{name} must be finite and not negative")
 
 
