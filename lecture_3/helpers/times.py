@@ -6,11 +6,13 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from cis6270.console import InputError
 from cis6270.tensors import can_read, precise
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+_ON_DEVICES = WeakIdKeyDictionary()
 
 
 def real_times(t: Any) -> Tensor:
@@ -88,11 +90,16 @@ def cast_grid(times: Tensor, dtype: torch.dtype | None) -> Tensor:
 def look_up(table: Tensor, t: Tensor) -> Tensor:
     """A float64 table's entries at the whole times t, on t's device and as precise as t."""
     last = len(table) - 1
-    k = t.cpu().long().clamp(0, last)
-    if not torch.equal(k.to(t.dtype), t.cpu()):
+    k = t.long().clamp(0, last)
+    if can_read(t) and not torch.equal(k.to(t.dtype), t):
         raise ValueError(f"discrete times are whole numbers from 0 to {last}")
-    entries = table[k] if t.dtype == torch.float64 else table[k].float()
-    return entries.to(t.device)  # only after the cast, since Apple's GPUs have no float64
+    dtype = torch.float64 if t.dtype == torch.float64 else torch.float32
+    if t.is_cpu:
+        return table[k].to(dtype)
+    copies = _ON_DEVICES.setdefault(table, {})  # a copy at every call would make the device wait
+    if (t.device, dtype) not in copies:
+        copies[t.device, dtype] = table.to(dtype).to(t.device)  # Apple's GPUs have no float64
+    return copies[t.device, dtype][k]
 
 
 def slope(curve: Callable[[Tensor], Tensor], t: Tensor) -> Tensor:

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cis6270.tensors import precise
+from cis6270.tensors import can_read, precise
 
 
 def checked_weight(weight: Tensor, target: Tensor) -> Tensor:
     """The weights, spread over `target`, unless one is negative or counts a missing value."""
     weight = torch.as_tensor(weight, dtype=precise(target.dtype), device=target.device)
-    if not ((weight >= 0) & weight.isfinite()).all():
+    if can_read(weight) and not ((weight >= 0) & weight.isfinite()).all():
         raise ValueError("weights must be finite and not negative")
     check_weight_shape(weight.shape, target.shape)
-    if not (target.isfinite() | (weight == 0)).all():
+    if can_read(target) and not (target.isfinite() | (weight == 0)).all():
         raise ValueError("the target is NaN or infinite where its weight is not zero")
     return weight.expand_as(target)
 
