@@ -49,6 +49,7 @@ from lecture_4.helpers.field_models import FieldModel, open_model
 from lecture_4.helpers.field_results import predict_to_files, report_validation
 from lecture_4.helpers.field_training import monitored
 from lecture_4.helpers.fields import Batch, in_batches, to_unit
+from lecture_4.helpers.limits import member_groups
 from lecture_4.helpers.linear_start import LinearStart
 from lecture_4.helpers.no_gradients import without_gradients
 from lecture_4.helpers.saved_schedule import SavedWithSchedule
@@ -288,7 +289,8 @@ def fill_gaps(
 ) -> Tensor:
     """x0, with a guess where the weight is 0, if the settings ask: the `mean`, if there is one."""
     gaps = weight == 0  # [B, G, H, W]
-    if process.settings.fill != "model" or not gaps.any():
+    no_gaps = gaps.is_cpu and not gaps.any()  # to ask a GPU, we would have to wait for it
+    if process.settings.fill != "model" or no_gaps:
         return x0
     guess = own_guess(process, x0, condition) if mean is None else mean
     return torch.where(gaps, guess, x0)
@@ -470,21 +472,23 @@ def draw_members(process: Process, condition: Tensor, names: list[str], members:
     clip = None if settings.residual else 1.0
 
     drawn = []
-    for member in range(members):
-        seeds = [sample_seed(settings.validation_seed, name, member) for name in names]
-        one_each = generate(
+    for group in member_groups(members, condition):  # a CPU draws one at a time, a GPU several
+        seeds = []
+        for member in group:
+            seeds += [sample_seed(settings.validation_seed, name, member) for name in names]
+        maps = generate(
             guided,
             process.scheduler,
-            shape=(storm_count, settings.generated_channels, height, width),
+            shape=(len(seeds), settings.generated_channels, height, width),
             num_steps=settings.sampling_steps,
             solver=SOLVERS[settings.solver],
             seeds=seeds,
-            condition=condition,
+            condition=torch.cat([condition] * len(group)),  # a copy for each member
             prediction_type=settings.prediction_type,
             clip=clip,
             device=condition.device,
-        )  # [B, G, H, W]
-        drawn.append(one_each)
+        )  # [len(group) B, G, H, W]
+        drawn += maps.split(storm_count)  # [B, G, H, W] for each member
     return torch.stack(drawn)
 
 

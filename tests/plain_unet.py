@@ -53,7 +53,8 @@ class PlainUnet:
 
     def __call__(self, x, t):
         half = self.dim // 2
-        rates = torch.exp(-math.log(10000) * torch.arange(half, dtype=x.dtype) / (half - 1))
+        j = torch.arange(half, dtype=x.dtype, device=x.device)
+        rates = torch.exp(-math.log(10000) * j / (half - 1))
         time = torch.cat([(t[:, None] * rates).sin(), (t[:, None] * rates).cos()], dim=1)
         time = F.linear(F.gelu(F.linear(time, *self.pair("time_mlp.0"))), *self.pair("time_mlp.2"))
         skips = []

@@ -11,7 +11,7 @@ from cis6270.field_settings import Settings, restore_settings
 from lecture_4.helpers.batches import as_batch, fit_scales
 from lecture_4.helpers.fields import Batch, Fields, Labels, Scale, in_chunks, to_unit
 from lecture_4.helpers.life_cycle import other_data, same_data, sketch
-from lecture_4.helpers.limits import check_fields_fit
+from lecture_4.helpers.limits import check_fields_fit, has_room
 from lecture_4.helpers.logbook import Logbook
 from lecture_4.helpers.netcdf_flags import Layout
 
@@ -35,6 +35,7 @@ class Experiment:
     guess_is_input: bool = False  # whether the first guess is among the condition's channels
     allows_doubts: bool = False  # whether doubtful files gave a warning, and no refusal
     logbook: Logbook = field(default_factory=Logbook)
+    _kept: dict[torch.device, Batch] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def calibration(self) -> Batch:
@@ -67,9 +68,13 @@ class Experiment:
         return KIND, self.config(), self.data_sketch()
 
     def draw_batch(self, device: torch.device | str = "cpu") -> Batch:
-        """Training samples, drawn at random."""
-        rows = torch.randint(len(self.training), (self.settings.batch_size,))
-        return self.training.take(rows).to(device)
+        """Training samples, drawn at random. A GPU with room for them all gets them only once."""
+        device = torch.device(device)
+        if device not in self._kept:
+            self._kept[device] = (
+                self.training.to(device) if has_room(device, self.training) else self.training
+            )
+        return self._kept[device].at_random(self.settings.batch_size).to(device)
 
     def require_resumable(self, saved: Checkpoint, refitted: dict[str, Scale]) -> None:
         """Refuse other settings, and other data. `refitted` are the scales that this data gives."""

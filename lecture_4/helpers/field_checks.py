@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cis6270.console import InputError
+from cis6270.tensors import can_read
 from lecture_4.helpers.fields import Batch
 
 
@@ -104,7 +105,7 @@ def checked_loss_terms(
     """All three in one shape, and in a type in which their sums do not overflow."""
     prediction, target = _alike(prediction, target)
     weight = aligned(weight, target, "the weight").to(target.dtype)
-    if not ((weight >= 0) & weight.isfinite()).all():
+    if can_read(weight) and not ((weight >= 0) & weight.isfinite()).all():
         raise ValueError("weights must be finite and not negative")
     return prediction, target, weight.expand_as(target)
 

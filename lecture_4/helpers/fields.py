@@ -102,6 +102,14 @@ class Samples:
             return replace(self, sample_id=self.sample_id[rows], **taken)
         return replace(self, sample_id=[self.sample_id[row] for row in rows.tolist()], **taken)
 
+    def at_random(self, count: int) -> Self:
+        """Samples to train on. On an accelerator they are nameless: names would mean a wait."""
+        rows = torch.randint(len(self), (count,), device=self.condition.device)
+        if rows.is_cpu:
+            return self.take(rows)
+        taken: dict = {name: values[rows] for name, values in self.tensors().items()}
+        return replace(self, sample_id=[""] * count, **taken)
+
     def first(self, count: int) -> Self:
         return self.take(slice(count))
 

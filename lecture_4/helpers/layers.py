@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 
 def store_channels_last(network: nn.Module) -> None:
@@ -63,8 +64,8 @@ def attention_matrices(
     w_q, w_k, w_v = affine_map(qkv, channels, rows)[0].chunk(3)  # [heads d, C] each
     w_o, bias = affine_map(out, len(w_v), rows)  # [C, heads d] and [C]
     device = rows.device.type
-    mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    if mixed and bias.dtype == torch.float32:
+    can_mix = torch.compiler.is_compiling() or torch.amp.is_autocast_available(device)
+    if can_mix and torch.is_autocast_enabled(device) and bias.dtype == torch.float32:
         # Autocast leaves sums alone, and a float32 bias would widen every map after it.
         bias = bias.to(torch.get_autocast_dtype(device))
     w_k = w_k.expand(batch, -1, -1).mT
@@ -75,8 +76,9 @@ def attention_matrices(
 class DepthwiseConv2d(nn.Conv2d):
     """A size-preserving convolution with one filter for each channel.
 
-    For a 7 x 7 filter, torch's CPU backward pass costs some 20 times its forward pass. Both
-    gradients are depthwise convolutions themselves, so we compute them with the forward kernel.
+    For a 7 x 7 filter, torch's CPU backward pass costs some 20 times its forward pass: oneDNN's
+    quick kernel for the filter's gradient takes at most three columns. So on a CPU we ask for that
+    gradient in three strips. Other devices, and torch.compile, get torch's own layer.
     """
 
     def __init__(self, channels: int, side: int) -> None:
@@ -112,14 +114,29 @@ class _Depthwise(torch.autograd.Function):
         return _Depthwise.forward(d_x, weight, None) + _Depthwise.forward(x, d_weight, d_bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor]:
         x, weight = ctx.saved_tensors
-        (batch, channels, height, width), reach, of_x = x.shape, weight.shape[-1] // 2, None
+        side, of_x, of_weight = weight.shape[-1], None, None
         if ctx.needs_input_grad[0]:
-            of_x = F.conv2d(gradient, weight.flip(2, 3), padding=reach, groups=channels)
-        # Every channel of every image, correlated with its own gradient as the filter.
-        planes = F.pad(x.permute(2, 3, 0, 1), (0, 0, 0, 0, reach, reach, reach, reach))
-        planes = planes.flatten(2)[None].permute(0, 3, 1, 2)
-        filters = gradient.reshape(batch * channels, 1, height, width)
-        of_weight = F.conv2d(planes, filters, groups=batch * channels).reshape(batch, *weight.shape)
-        return of_x, of_weight.sum(dim=0), gradient.sum(dim=(0, 2, 3))
+            of_x = F.conv2d(gradient, weight.flip(2, 3), padding=side // 2, groups=len(weight))
+        if ctx.needs_input_grad[1]:
+            of_weight = _filter_gradient(x, gradient, side)
+        return of_x, of_weight, gradient.sum(dim=(0, 2, 3))
+
+
+def _filter_gradient(x: Tensor, gradient: Tensor, side: int) -> Tensor:
+    """The gradient of depthwise filters [C, 1, side, side], a few of their columns at a time."""
+    channels, reach = x.shape[1], side // 2
+
+    def strip(maps: Tensor, columns: int, padding: int = 0) -> Tensor:
+        shape = channels, 1, side, columns
+        return conv2d_weight(maps, shape, gradient, padding=(reach, padding), groups=channels)
+
+    if side <= 3 or x.shape[3] <= reach:
+        return strip(x, side, reach)
+    # The middle three columns read x as it is. Those on either side read it moved by two pixels.
+    pixels = x.permute(0, 2, 3, 1)  # [B, H, W, C]
+    zeros = torch.zeros_like(pixels[:, :, :reach])
+    left = torch.cat([zeros, pixels[:, :, :-2]], dim=2).permute(0, 3, 1, 2)
+    right = torch.cat([pixels[:, :, 2:], zeros], dim=2).permute(0, 3, 1, 2)
+    return torch.cat([strip(left, reach - 1), strip(x, 3, 1), strip(right, reach - 1)], dim=3)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
+from torch import Tensor
 
 from cis6270.console import InputError
 from cis6270.field_settings import PRESETS, Settings
@@ -13,10 +14,23 @@ from lecture_4.helpers.fields import Fields, Samples
 
 FLOAT = 4  # bytes. In bfloat16 a step needs about half of what is estimated here.
 KEYS = 128  # channels of the attention's keys, at every pixel of a stage
+PIXELS_TO_FILL = 2**18  # an accelerator in one call: about 1 GiB for the default network
 
 
 def bytes_held(samples: Samples) -> int:
     return sum(values.nbytes for values in samples.tensors().values())
+
+
+def has_room(device: torch.device, samples: Samples) -> bool:
+    """Whether this is a CUDA device, of whose free memory the samples take under a quarter."""
+    return device.type == "cuda" and 4 * bytes_held(samples) < torch.cuda.mem_get_info(device)[0]
+
+
+def member_groups(members: int, condition: Tensor) -> list[range]:
+    """Which members are drawn together: one by one on a CPU, and elsewhere enough to fill it."""
+    count, _, height, width = condition.shape
+    at_once = 1 if condition.is_cpu else max(1, PIXELS_TO_FILL // (count * height * width))
+    return [range(members)[start : start + at_once] for start in range(0, members, at_once)]
 
 
 def check_fields_fit(*splits: Fields) -> None:

@@ -216,6 +216,27 @@ def test_the_depthwise_layer_is_torchs(shape, padding_mode):
         DepthwiseConv2d(3, 4)
 
 
+@given(st.sampled_from([1, 3, 5, 7, 9, 11]), st.integers(1, 12), st.integers(1, 12), st.booleans())
+def test_depthwise_gradients_for_any_filter_and_map(side, height, width, channels_last):
+    ours = DepthwiseConv2d(5, side)
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    x, gradient = (torch.randn(2, 5, height, width).to(memory_format=layout) for _ in range(2))
+    patches = nn.functional.unfold(x, side, padding=side // 2).view(2, 5, side**2, -1)
+    wanted = torch.einsum("bckn,bcn->ck", patches, gradient.flatten(2)).view(5, 1, side, side)
+    (found,) = torch.autograd.grad(ours(x), ours.weight, gradient)
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_torch_compile_takes_the_network_as_one_graph():
+    net, x, k = tiny(), torch.randn(2, 3, 5, 6), torch.tensor([3, 50])
+    whole = torch.compile(net, fullgraph=True, backend="eager")
+    found, wanted = (
+        [y, *torch.autograd.grad(y.square().sum(), [*net.parameters()])]
+        for y in (whole(x[:, :1], k, x[:, 1:]), net(x, k))
+    )
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+
+
 def test_the_scripts_numbers(tmp_path, monkeypatch):
     checks, calls, forward = checks_made(monkeypatch), [], nn.Module.__call__
 
