@@ -44,7 +44,8 @@ class EMA:
         ceiling = (1 + self.updates) / (10 + self.updates) if self.warmup else 1
         share = 1 - min(self.decay, ceiling)
         pairs = zip(self.model.parameters(), model.parameters(), strict=True)
-        averages, weights = [], []
+        averages: list[Tensor] = []
+        weights: list[Tensor] = []
         for index, (average, weight) in enumerate(pairs):
             if average.dtype in HALVES:
                 before = self._precise.get(index, average).to(average.device, torch.float32)

@@ -146,7 +146,8 @@ def make_trainer(run: Run, process: Any) -> tuple[Trainer, ReduceLROnPlateau]:
     s = process.settings
     optimizer, plateau = optimizers(process, s)
     ema = moving_average(process)
-    trainer = Trainer(process, s.lr, run.args.seed, run.args.precision, optimizer, plateau, ema)
+    seed, precision = run.args.seed, run.args.precision
+    trainer = Trainer(process, s.lr, seed, precision, optimizer, plateau, ema, replay=True)
     return trainer, plateau
 
 

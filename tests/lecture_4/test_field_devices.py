@@ -1,5 +1,6 @@
 """The field model away from the CPU. The meta device stands in: it has no values to wait for."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -45,6 +46,21 @@ def test_the_unet_neither_waits_nor_copies():
     with NothingFromTheHost():
         net(x[:, :1], k, x[:, 1:]).sum().backward()
     assert all(weight.grad.is_meta for weight in net.parameters())
+
+
+@pytest.mark.parametrize(
+    "preset, changes",
+    [("small", {}), ("plain", {"condition_dropout": 0.1}), ("plain", {"fill": "era5"})],
+)
+def test_a_training_step_neither_waits_nor_copies(preset, changes, roomy, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # meta has none
+    given = experiment(preset, **changes)
+    process = cd.Process(given.settings).to("meta")
+    process(given.draw_batch("meta"))  # the first step may move what it needs
+    before = torch.get_rng_state()
+    with NothingFromTheHost():
+        process(given.draw_batch("meta")).backward()
+    assert torch.equal(before, torch.get_rng_state())  # or a recorded step would repeat its draws
 
 
 def test_the_training_set_moves_once_and_only_the_steps_see_it(roomy):
