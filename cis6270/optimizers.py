@@ -12,18 +12,18 @@ PRECISIONS = ("auto", "float32", "bfloat16")
 MATRIX_LAYERS = nn.Linear, nn.Conv2d, nn.ConvTranspose2d
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
+def orthogonalise(matrices: Tensor, iterations: int = 5) -> Tensor:
     """Push every singular value of [B, rows, columns] towards 1 by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
+        return orthogonalise(matrices.mT, iterations).mT
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    for _ in range(5):  # the quintic of Jordan et al. (2024)
+    for _ in range(iterations):  # the quintic of Jordan et al. (2024)
         gram = x @ x.mT
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x
 
 
-def orthogonalise_each(matrices: Sequence[Tensor]) -> list[Tensor]:
+def orthogonalise_each(matrices: Sequence[Tensor], iterations: int = 5) -> list[Tensor]:
     """`orthogonalise` for matrices of many shapes, in few batches.
 
     Rows and columns of zeros change nothing. So on an accelerator, where a call costs more than its
@@ -41,7 +41,7 @@ def orthogonalise_each(matrices: Sequence[Tensor]) -> list[Tensor]:
         batch = wide[0].new_zeros(len(wide), rows, columns)
         corners = [(n, slice(len(m)), slice(m.shape[1])) for n, m in enumerate(wide)]
         torch._foreach_copy_([batch[corner] for corner in corners], wide)
-        batch = orthogonalise(batch)
+        batch = orthogonalise(batch, iterations)
         for i, corner in zip(indices, corners, strict=True):
             results[i] = batch[corner].mT if tall[i] else batch[corner]
     return results
@@ -54,40 +54,61 @@ class Muon(torch.optim.AdamW):
     AdamW's typical size, so one learning rate serves both.
     """
 
-    def __init__(self, model: nn.Module, lr: float, weight_decay: float = 0.0) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float,
+        weight_decay: float = 0.0,
+        momentum: float = 0.9,
+        iterations: int = 5,
+    ) -> None:
         layers = (m for m in model.modules() if isinstance(m, MATRIX_LAYERS))
         # A normalised layer computes its weight from other parameters, and those go to AdamW.
         weights = (dict(layer.named_parameters(recurse=False)).get("weight") for layer in layers)
         wide = (w for w in weights if w is not None and min(w.shape[:2]) >= 16)
         hidden = list(dict.fromkeys(wide))  # a weight that two layers share counts once
         rest = [p for p in model.parameters() if not any(p is weight for weight in hidden)]
-        groups: list[dict[str, Any]] = [{"params": hidden}, {"params": rest}]
+        matrices = {"params": hidden, "trail": momentum, "iterations": iterations}
+        groups: list[dict[str, Any]] = [matrices, {"params": rest}]
         super().__init__(groups, lr, betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, steered: bool = False) -> Any:
+        """One update. With `steered`, `steer` has been called on these gradients already."""
         loss = closure() if closure else None
-        group = self.param_groups[0]
-        if weights := [weight for weight in group["params"] if weight.grad is not None]:
+        if not steered:
+            self.steer()
+        group, (weights, directions) = self.param_groups[0], self._with_gradients()
+        if weights:
             with torch.no_grad():
-                updates = orthogonalise_each(self._momenta(weights))
                 if group["weight_decay"]:
                     torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-                for weight, update in zip(weights, updates, strict=True):
-                    rate = group["lr"] * 0.2 * math.sqrt(max(update.shape))
-                    weight.sub_(update.view(weight.shape), alpha=rate)
-                    weight.grad = None  # so that AdamW passes over it
+                torch._foreach_sub_(weights, directions, alpha=group["lr"])
+        for weight in weights:
+            weight.grad = None  # so that AdamW passes over it
         super().step()
         return loss
 
-    def _momenta(self, weights: list[Tensor]) -> Sequence[Tensor]:
-        """For each weight, the running average of its gradients, as a matrix."""
-        gradients = [weight.grad.flatten(1) for weight in weights if weight.grad is not None]
-        for weight, gradient in zip(weights, gradients, strict=True):
+    @torch.no_grad()
+    def steer(self) -> None:
+        """Turn each hidden matrix's gradient into its direction, whatever the learning rate."""
+        group, (weights, gradients) = self.param_groups[0], self._with_gradients()
+        if not weights:
+            return
+        trail = group.get("trail", 0.9)  # a saved state need not have these two
+        iterations = group.get("iterations", 5)
+        matrices = [gradient.flatten(1) for gradient in gradients]
+        for weight, matrix in zip(weights, matrices, strict=True):
             if not self.state[weight]:
-                self.state[weight].update(step=torch.zeros(()), momentum=torch.zeros_like(gradient))
+                self.state[weight].update(step=torch.zeros(()), momentum=torch.zeros_like(matrix))
         momenta = [self.state[weight]["momentum"] for weight in weights]
-        torch._foreach_lerp_(momenta, gradients, 0.1)
-        return torch._foreach_lerp(gradients, momenta, 0.9)  # Nesterov's look-ahead
+        torch._foreach_lerp_(momenta, matrices, 1 - trail)
+        ahead = torch._foreach_lerp(matrices, momenta, trail)  # Nesterov's look-ahead
+        for gradient, even in zip(gradients, orthogonalise_each(ahead, iterations), strict=True):
+            torch.mul(even.view(gradient.shape), 0.2 * math.sqrt(max(even.shape)), out=gradient)
+
+    def _with_gradients(self) -> tuple[list[Tensor], list[Tensor]]:
+        weights = [weight for weight in self.param_groups[0]["params"] if weight.grad is not None]
+        return weights, [weight.grad for weight in weights]
 
 
 def learning_rate_factor(step: int) -> float:

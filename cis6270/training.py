@@ -196,6 +196,8 @@ class Trainer:
             loss = batch_loss()
         self.optimizer.zero_grad()
         loss.backward()
+        if self.replay and isinstance(self.optimizer, Muon):
+            self.optimizer.steer()  # most of its kernels, which are best recorded too
         return loss.detach().reshape(())
 
     def _gradients(self, batch_loss: Callable[[], Tensor]) -> Tensor:
@@ -218,7 +220,10 @@ class Trainer:
             self._unread.append(loss)
             if self.device.type == "cpu" or self.ranks.count > 1 or len(self._unread) == UNREAD:
                 self._read_losses()
-            self.optimizer.step()
+            if self.replay and isinstance(self.optimizer, Muon):
+                self.optimizer.step(steered=True)
+            else:
+                self.optimizer.step()
         if self.schedule and not isinstance(self.schedule, ReduceLROnPlateau):
             self.schedule.step()
         self.ema.update(self.model)
@@ -285,6 +290,7 @@ class Trainer:
         if self.schedule:
             self.schedule.load_state_dict(state["schedule"])
         self.losses, self.seed = state["losses"].tolist(), state["seed"]
+        self._recording = None  # it would go on with the optimiser's former tensors
 
     def leave_group(self) -> None:
         """Under torchrun, end every process but the first, which goes on to report."""

@@ -3,9 +3,10 @@
 # A diffusion model of images
 
 For points in a plane we could write the best denoiser down. For images we cannot, so a network must
-learn it. We build a small one, a UNet, from its parts. The rest we already have: Lecture 3's loss
-trains it in about a minute, and Lecture 3's solvers draw images from it. Last we ask whether those
-images are new, and whether they are right. The same script trains on your own images.
+learn it. We build a small one, a UNet, from its parts. Lecture 3 gives us the rest: an exact
+denoiser to start from, a loss that we fit to pixels, and solvers that draw images. Training takes
+half a minute. Last we ask whether the images are new, and whether they are right. The same script
+trains on your own images.
 
 In a shape, B is the batch's size, C the number of channels, and H and W the height and the width.
 
@@ -21,6 +22,8 @@ python lecture_4/image_diffusion.py --checkpoint outputs/image_diffusion/model.p
 # %% 01. Setup
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -31,8 +34,10 @@ from torch import Tensor, nn
 
 from cis6270.data import ImageSet, toy_dataset
 from cis6270.runner import Count, Run, lecture_parser
+from cis6270.tensors import per_item
 from cis6270.training import Trainer
 from lecture_3.dsm_loss import MSEDSMLoss
+from lecture_3.exact_denoiser import Model
 from lecture_3.noise_schedulers import EDMNoiseScheduler
 from lecture_3.ode_solvers import SOLVERS
 from lecture_3.preconditioning import EDMPreconditioner
@@ -40,10 +45,9 @@ from lecture_3.sampling import Recorder, generate
 from lecture_4.guidance import classifier_free
 from lecture_4.helpers import image_figures as figures
 from lecture_4.helpers.classifier import classify, train_classifier
-from lecture_4.helpers.image_drawing import checked_and_batched, draw_and_save
+from lecture_4.helpers.image_drawing import checked_and_batched, checked_inputs, draw_and_save
 from lecture_4.helpers.image_runs import (
     DefaultModel,
-    Settings,
     accuracy_is_promised,
     add_model_flags,
     open_model,
@@ -51,12 +55,10 @@ from lecture_4.helpers.image_runs import (
     train_or_load,
 )
 from lecture_4.helpers.image_search import search_in_parts
+from lecture_4.helpers.image_settings import Settings, trainer_for
 from lecture_4.helpers.tracing import shapes_of_the_images
 
-# These three set how long and how fast we train: about a minute, for the default drawings.
-STEPS = 1400  # updates of the weights
-BATCH = 96  # images in each step
-RATE = 8e-3  # the learning rate
+STEPS = 1200  # updates of the weights: about half a minute, for the default drawings
 
 if __name__ == "__main__":
     steps = Count(STEPS, "training steps in all")
@@ -210,16 +212,19 @@ class UNet(nn.Module):
     """From images [B, C, H, W] of any size, t [B] and labels [B], to images of the same shape.
 
     The labels 0 to `classes - 1` are classes. The label `classes`, or none at all, means "any".
+    With `takes_guess` it reads a second image beside x: a first guess at the clean one (cell 06).
     """
 
-    def __init__(self, channels: int, classes: int, size: int, width: int) -> None:
+    def __init__(
+        self, channels: int, classes: int, size: int, width: int, takes_guess: bool = False
+    ) -> None:
         super().__init__()
         # After the stem, halve until the side is 4 or less, and at least twice.
         side = size / 2  # what the stem leaves: 14 by default
         halvings = max(2, math.ceil(math.log2(side / 4)))  # 2 by default: to 7, then to 4
-        # Smaller images cost less, and so can have more channels: 32, 48, 64 by default.
+        # Smaller images cost less, and so can have more channels: 24, 36, 48 by default.
         widths = [width, 3 * width // 2] + [2 * width] * (halvings - 1)
-        # The channels above and below each halving: [(32, 48), (48, 64)] by default.
+        # The channels above and below each halving: [(24, 36), (36, 48)] by default.
         levels = list(pairwise(widths))
         embedding = 4 * width
 
@@ -227,7 +232,8 @@ class UNet(nn.Module):
         self.label = nn.Embedding(classes + 1, embedding)  # a learned vector for each label
         self.embed = nn.Sequential(nn.SiLU(), nn.Linear(embedding, embedding), nn.SiLU())
 
-        self.stem = nn.Conv2d(channels, width, kernel_size=4, stride=2, padding=1)
+        inputs = 2 * channels if takes_guess else channels
+        self.stem = nn.Conv2d(inputs, width, kernel_size=4, stride=2, padding=1)
         self.encode = nn.ModuleList(Block(below, embedding) for _, below in levels)
         self.down = nn.ModuleList(
             nn.Conv2d(above, below, kernel_size=3, stride=2, padding=1) for above, below in levels
@@ -244,12 +250,15 @@ class UNet(nn.Module):
         # The same weights, in the order in memory that convolutions are quickest with.
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, x: Tensor, t: Tensor, condition: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, t: Tensor, condition: Tensor | None = None, guess: Tensor | None = None
+    ) -> Tensor:
         level = self.time(waves(t).to(x.dtype))  # [B, E] E is the embedding's length
         label = self.label.weight[-1] if condition is None else self.label(condition)  # -1: "any"
         embedding = self.embed(level + label)  # [B, E] for every block
 
-        h = self.stem(pad_to_even(x))  # [B, width, H / 2, W / 2]
+        inputs = x if guess is None else torch.cat([x, guess], dim=1)  # [B, C or 2C, H, W]
+        h = self.stem(pad_to_even(inputs))  # [B, width, H / 2, W / 2]
         skips = []
         for down, block in zip(self.down, self.encode, strict=True):
             skips.append(h)  # keep the detail that halving will lose
@@ -267,7 +276,7 @@ class UNet(nn.Module):
 
 if __name__ == "__main__":
     run.section("Ten drawings pass through a UNet: batch, channels, height, width")
-    network = UNet(channels=1, classes=10, size=28, width=32)
+    network = UNet(channels=1, classes=10, size=28, width=24)
     run.report(shapes_of_the_images(network, drawings.images, torch.zeros(10)))
     run.remark(
         "The side runs 28, 14, 7, 4 and back. Each up makes 4 times the channels, to enlarge.",
@@ -275,12 +284,97 @@ if __name__ == "__main__":
     )
 
 # %% [markdown]
+# ## A first guess, with no training
+#
+# We noise an image as $x = x_0 + \sigma \epsilon$. Were $x_0$ one Gaussian number, with the mean
+# $\mu$ and the variance $v$, Section 3.4 would give us its best denoiser:
+#
+# $$g = \mu + \frac{v}{v + \sigma^2}\,(x - \mu).$$
+#
+# It keeps the share of $x - \mu$ that is signal. Pixels cannot be treated one by one like this,
+# since they vary together. But a class of images has *principal directions* $u_1, u_2, \dots$:
+# patterns of pixels, at right angles to each other, whose amounts in an image are uncorrelated.
+# They are the eigenvectors of its covariance, and the eigenvalue $v_i$ is the variance along $u_i$.
+# So we use the formula along each direction, with $\mu$ for the class's average image:
+#
+# $$g = \mu + \sum_i \frac{v_i}{v_i + \sigma^2}\,\big(u_i \cdot (x - \mu)\big)\,u_i .$$
+#
+# A covariance of all pixels would be huge. So we first find a *basis* of the 128 patterns in which
+# images vary most (principal component analysis, PCA), and describe an image by 128 coordinates.
+#
+# Images are not Gaussian, so $g$ is a blur. But it sees the whole image, and it needs no training.
+
+
+# %% 06. The exact denoiser of a Gaussian
+class GaussianDenoiser(nn.Module):
+    """The best guess at x0, if each label's images of D numbers were Gaussian in K directions."""
+
+    basis: Tensor
+    means: Tensor
+    directions: Tensor
+    variances: Tensor
+
+    def __init__(self, D: int, classes: int, K: int = 128) -> None:
+        super().__init__()
+        K = min(K, D)  # there are only D directions
+        # A buffer is saved and moved with the weights, but no optimiser changes it.
+        self.register_buffer("basis", torch.zeros(D, K))  # its columns are K patterns of pixels
+        # These three have a row for each class, and a last one for "any".
+        self.register_buffer("means", torch.zeros(classes + 1, D))  # mu
+        self.register_buffer("directions", torch.zeros(classes + 1, K, K))  # a column for each u
+        self.register_buffer("variances", torch.zeros(classes + 1, K))  # v
+
+    def fit(self, images: Tensor, labels: Tensor) -> None:
+        """Measure the buffers on at least K clean images [N, C, H, W], with their labels [N]."""
+        points = images.flatten(1)  # [N, D] an image is a point with D coordinates
+        _, _, basis = torch.pca_lowrank(points, q=self.basis.shape[1])  # [D, K]
+        self.basis.copy_(basis)
+        for label in labels.unique():
+            members = points[labels == label]  # [M, D]
+            mean = members.mean(dim=0)  # [D]
+            coordinates = (members - mean) @ basis  # [M, K]
+            covariance = coordinates.T @ coordinates / len(members)  # [K, K]
+            variances, directions = torch.linalg.eigh(covariance)  # [K] and [K, K]
+            self.means[label] = mean
+            self.directions[label] = directions
+            self.variances[label] = variances.clamp(min=0)  # rounding can leave one just below 0
+
+    def forward(self, x: Tensor, sigma: Tensor, labels: Tensor) -> Tensor:
+        mean = self.means[labels]  # [B, D]
+        u = self.directions[labels]  # [B, K, K]
+        v = self.variances[labels]  # [B, K]
+        coordinates = (x.flatten(1) - mean) @ self.basis  # [B, K] x - mu, in the basis
+        along = torch.einsum("bki,bk->bi", u, coordinates)  # [B, K] u_i . (x - mu), for each i
+        share = v / (v + sigma[:, None] ** 2)  # [B, K] how much of that is signal
+        kept = torch.einsum("bki,bi->bk", u, share.to(u.dtype) * along)  # [B, K] the sum over i
+        guess = mean + kept @ self.basis.T  # [B, D] back from the basis to pixels
+        return guess.reshape(x.shape)
+
+
+if __name__ == "__main__":
+    run.section("The Gaussian's guess at ten drawings that it has not seen")
+    gaussian = GaussianDenoiser(D=28 * 28, classes=10)
+    gaussian.fit(*toy_dataset(2000, seed=1))
+    guesses = {}
+    for sigma in (0.1, 1.0, 10.0):
+        noisy = drawings.images + sigma * torch.randn_like(drawings.images)  # [10, 1, 28, 28]
+        guesses[sigma] = gaussian(noisy, torch.full([10], sigma), drawings.labels)
+        error = ((guesses[sigma] - drawings.images) ** 2).mean().sqrt()
+        run.report({f"the Gaussian's error in a pixel, at sigma = {sigma:g}": error.item()})
+    run.show("gaussian", figures.guesses(drawings.images, guesses))
+    run.remark(
+        "At high noise it gives the class's average. At low noise it is worse than x itself, since "
+        "128 patterns cannot hold a sharp line.",
+        "Fit it with K=400. At which level does that help, and at which not at all?",
+    )
+
+# %% [markdown]
 # ## From a network to a generator
 #
-# We noise an image as $x = x_0 + \sigma \epsilon$, following EDM (Karras et al., *Elucidating the
-# Design Space of Diffusion-Based Generative Models*). Lecture 3's preconditioner turns the network
-# $F$ into a denoiser, which estimates $x_0$. Its three factors $c$ depend only on $\sigma$, and
-# keep what $F$ reads, and what it must answer, near size 1:
+# Lecture 3's preconditioner, from EDM (Karras et al., *Elucidating the Design Space of
+# Diffusion-Based Generative Models*), turns the network $F$ into a denoiser, which estimates $x_0$.
+# Its three factors $c$ depend only on $\sigma$, and keep what $F$ reads, and what it must answer,
+# near size 1:
 #
 # $$\hat x_0(x, \sigma) = c_\text{skip}\,x +
 # c_\text{out}\,F(c_\text{in}\,x,\ \tfrac14 \log \sigma).$$
@@ -291,7 +385,15 @@ if __name__ == "__main__":
 # c_\text{out} = \sigma\,\sigma_\text{data} / \sqrt v, \qquad c_\text{in} = 1 / \sqrt v .$$
 #
 # So $c_\text{skip}$ (no relation of the UNet's skips) is how much of $x$ we keep. It falls from 1
-# at low noise to 0 at high noise.
+# at low noise to 0 at high noise. EDM fills the rest with 0, a flat grey. We have something better,
+# the guess $g$, which is good just where $x$ is bad. We also show it to the network, which then has
+# only to learn what a Gaussian gets wrong:
+#
+# $$\hat x_0 = c_\text{skip}\,x + (1 - c_\text{skip})\,g +
+# c_\text{out}\,F(c_\text{in}\,x,\ g,\ \tfrac14 \log \sigma).$$
+#
+# What is left to learn is smaller, too. A pixel's size is about 0.8, but $g$ misses it by only 0.4
+# or so, and that becomes the $\sigma_\text{data}$ of these factors.
 #
 # A solver then turns the denoiser into a generator. It starts from pure noise, and steps down the
 # noise levels, asking it once at each. Ours, "2m-sde", also uses its last answer and adds a little
@@ -300,28 +402,52 @@ if __name__ == "__main__":
 # The *scheduler* chooses the noise levels. In training it draws a random $\sigma$ for each image,
 # and in sampling it lists the levels that the solver steps down.
 
-# %% 06. The model
+# %% 07. The model
 SCHEDULER = EDMNoiseScheduler(
-    sigma_data=0.8,  # about the size of the drawings' pixels
+    sigma_data=0.8,  # about the size of the drawings' pixels, for the weights of the loss
     # The mean of log sigma in training. EDM has -1.2. Ours is higher, for more practice at high
     # noise, where shape is decided.
     P_mean=0.2,
     sigma_max=30,  # sampling keeps to the levels that training visits: it starts here,
-    sigma_min=0.03,  # and its last step is from here
+    sigma_min=0.06,  # and its last step is from here
     rho=3,  # 1 spaces the levels evenly, and more crowds them towards low noise. EDM has 7
 )
 
 
 class ImageModel(EDMPreconditioner):
-    """The denoiser: call `model(x, sigma, labels)` to estimate x0, or `draw` for images."""
+    """The denoiser: call `model(x, sigma, labels)` to estimate x0, or `draw` for images.
+
+    A `plain` one (the flag --plain) is EDM as Lecture 3 left it, to compare with: it has no guess.
+    """
+
+    shared: tuple[str, ...] = ()  # a scheduler's sigma_data need not be ours: it only weighs a loss
 
     def __init__(self, settings: Settings) -> None:
         classes = len(settings.classes)
-        network = UNet(settings.channels, classes, settings.size, settings.width)
-        super().__init__(network, SCHEDULER.sigma_data)
+        takes_guess = not settings.plain
+        network = UNet(settings.channels, classes, settings.size, settings.width, takes_guess)
+        super().__init__(network, sigma_data=0.8 if settings.plain else 0.4)
         self.settings = settings
         self.shape = (settings.channels, settings.size, settings.size)  # of one image
         self.any_class = classes  # the label after the last class
+        if settings.plain:
+            self.scheduler = replace(SCHEDULER, sigma_min=0.03)
+        else:
+            self.scheduler = SCHEDULER
+            self.gaussian = GaussianDenoiser(math.prod(self.shape), classes)
+
+    def forward(self, x: Tensor, t: Tensor, condition: Any = None, **options: Any) -> Tensor:
+        """The estimate of x0, for x [B, C, H, W], t [B] (which is sigma) and labels [B] or None."""
+        if self.settings.plain:
+            return super().forward(x, t, condition, **options)
+        labels = checked_inputs(self, x, t, condition)  # [B] with "any" in place of None
+        guess = self.gaussian(x, t, labels)  # [B, C, H, W] g
+        edm = super().forward(x, t, labels, guess=guess, **options)  # c_skip x + c_out F
+        c_skip, _, _, _ = self.coefficients(t)  # [B]
+        x0_hat = edm + per_item(1 - c_skip, x) * guess  # [B, C, H, W]
+        if self.training:
+            return x0_hat  # the loss (cell 09) must see how far a pixel overshoots
+        return x0_hat.clamp(-1, 1)  # no pixel is darker than black, or lighter than white
 
     def labels(self, n: int) -> Tensor:
         """n labels that cycle through the classes; all are "any" if there are no classes."""
@@ -338,26 +464,27 @@ class ImageModel(EDMPreconditioner):
         guidance: float = 1,
         *,
         seeds: Sequence[int] | None = None,
-        clip: float | None = 1.0,  # no pixel is darker than -1 or lighter than 1
+        clip: float | None = 1.0,  # guidance can push an estimate past -1 or 1
         **options: Any,
     ) -> Tensor:
         """One image for each label, on the CPU. `options` go to `generate`."""
         denoiser = classifier_free(self, guidance, null=self.any_class)  # at 1, the model itself
         shape = (len(labels), *self.shape)  # [B, C, H, W]
         options.update(condition=labels, seeds=seeds, clip=clip)
-        return generate(denoiser, SCHEDULER, shape, steps, SOLVERS[solver], **options)
+        return generate(denoiser, self.scheduler, shape, steps, SOLVERS[solver], **options)
 
 
 if __name__ == "__main__":
     run.section("An untrained denoiser")
     untrained = ImageModel(Settings())
+    untrained.gaussian = gaussian  # the one that we fitted in the last cell
     for sigma in (0.1, 1.0, 10.0):
         noisy = drawings.images + sigma * torch.randn_like(drawings.images)  # [10, 1, 28, 28]
-        estimate = untrained(noisy, torch.full([10], sigma))
+        estimate = untrained(noisy, torch.full([10], sigma), drawings.labels)
         error = ((estimate - drawings.images) ** 2).mean().sqrt()
         run.report({f"typical error in a pixel, at sigma = {sigma:g}": error.item()})
     run.remark(
-        "F is still near 0, so x is only shrunk. The error never grows much past the pixels' size.",
+        "F is still near 0. At low noise the blend is as good as x, and at high noise as g.",
         "Add sigma = 1000. What does the denoiser answer when x tells it nothing?",
     )
 
@@ -366,9 +493,12 @@ if __name__ == "__main__":
 #
 # Guidance (Section 4.1) needs two denoisers: one that knows the class, and one that does not. One
 # network can be both. In training we replace one label in ten by the *null* label, our "any".
+#
+# A mirrored photograph is as good as a new one, so --flips mirrors half of the batch. That is not
+# the default, since a mirrored digit or spiral is no longer one of the data.
 
 
-# %% 07. A batch, with some labels dropped
+# %% 08. A batch, with some labels dropped
 def drop_labels(labels: Tensor, uniform: Tensor, share: float, null: int) -> Tensor:
     """A copy of `labels` [B], with `null` wherever the random number `uniform` [B] is < `share`."""
     # BEGIN SOLUTION
@@ -377,14 +507,20 @@ def drop_labels(labels: Tensor, uniform: Tensor, share: float, null: int) -> Ten
     # END SOLUTION
 
 
-def draw_batch(data: ImageSet, device: torch.device, size: int = BATCH) -> tuple[Tensor, Tensor]:
+def draw_batch(
+    data: ImageSet, device: torch.device, size: int = Settings.batch_size, flips: bool = False
+) -> tuple[Tensor, Tensor]:
     """`size` random images [B, C, H, W], and their labels [B] with some dropped."""
     any_class = len(data.classes)
     rows = torch.randint(len(data.images), (size,), device=data.images.device)  # [B] which images
     labels = torch.full_like(rows, any_class) if data.labels is None else data.labels[rows]
     # A tenth is enough to learn "any" from, and takes little away from the classes.
     labels = drop_labels(labels, torch.rand(size, device=rows.device), share=0.1, null=any_class)
-    return data.images[rows].to(device), labels.to(device)
+    images = data.images[rows]  # [B, C, H, W]
+    if flips:
+        mirrored = torch.rand(size, 1, 1, 1, device=rows.device) < 0.5  # true or false for each
+        images = torch.where(mirrored, images.flip(dims=[3]), images)  # left becomes right
+    return images.to(device), labels.to(device)
 
 
 if __name__ == "__main__":
@@ -398,21 +534,69 @@ if __name__ == "__main__":
     )
 
 # %% [markdown]
+# ## A loss for pixels
+#
+# Lecture 3's denoising score matching (DSM) loss noises each image to a random level $\sigma$, asks
+# for it back, and averages the squared errors, with a weight $w$ that makes all levels count alike:
+#
+# $$e = w(\sigma)\,\operatorname{mean\ over\ pixels}\ (\hat x_0 - x_0)^2, \qquad
+# L = \operatorname{mean\ over\ images}\ e .$$
+#
+# We change two things.
+#
+# **Blacker than black is no error.** To answer $-1$ all over a black background, the network must
+# cancel each pixel's noise exactly, and every miss shows as a speck. But we clip its answer
+# anyway. So where the truth is $-1$ we accept anything below it, which is an easy target; and
+# likewise above $1$. The best answer is still the exact denoiser's (see the notes).
+#
+# **Each image gets an equal say.** We average $\sqrt e$ in place of $e$, so that the few hardest
+# images of a batch do not drown the rest. This one has a price: the best answer is now no longer
+# exactly the mean of the clean images that fit $x$.
+
+
+# %% 09. The loss
+def clipped_error(x0_hat: Tensor, x0: Tensor) -> Tensor:
+    """x0_hat - x0, but 0 where clipping x0_hat to [-1, 1] would make it right."""
+    past_black = (x0 <= -1) & (x0_hat < -1)  # true or false for each pixel
+    past_white = (x0 >= 1) & (x0_hat > 1)
+    return torch.where(past_black | past_white, 0, x0_hat - x0)
+
+
+def pixel_loss(x0_hat: Tensor, x0: Tensor, w: Tensor) -> Tensor:
+    """One number, from estimates and clean images [B, C, H, W], and the levels' weights w [B]."""
+    error = clipped_error(x0_hat, x0)  # [B, C, H, W]
+    e = w * (error**2).mean(dim=(1, 2, 3))  # [B] one for each image
+    return (e + 1e-4).sqrt().mean()  # the 1e-4 keeps the root's slope finite where e = 0
+
+
+def image_loss(model: Model, x0: Tensor, labels: Tensor) -> Tensor:
+    """Noise the clean images x0 [B, C, H, W], and score the model's estimates of them."""
+    sigma = SCHEDULER.sample_time(len(x0), device=x0.device)  # [B] a level for each image
+    x = x0 + per_item(sigma, x0) * torch.randn_like(x0)  # [B, C, H, W]
+    x0_hat = model(x, sigma, labels)  # [B, C, H, W]
+    return pixel_loss(x0_hat, x0, SCHEDULER.loss_weight(sigma))
+
+
+if __name__ == "__main__":
+    run.section("Four pixels")
+    truth = torch.tensor([-1.0, -1.0, 0.5, 0.5])  # two black and two grey
+    answer = torch.tensor([-1.5, -0.75, -1.5, 0.75])
+    run.report({"truth": truth, "answer": answer, "error": clipped_error(answer, truth)})
+    run.remark(
+        "Only the first is forgiven. The third is as dark, but its truth is grey: it pays in full.",
+        "Why not just clip the answer before the loss? Find the third pixel's gradient if we did.",
+    )
+
+# %% [markdown]
 # ## Training
 #
-# Each step draws a batch, noises every image to a random level $\sigma$, and asks for it back. This
-# is Lecture 3's denoising score matching (DSM) loss, a mean squared error (MSE) whose weight
-# $w$ makes every level count alike:
-#
-# $$\operatorname{mean}\ w(\sigma)\,
-# \big(\hat x_0(x_0 + \sigma \epsilon,\ \sigma,\ \text{label}) - x_0\big)^2 .$$
-#
-# The `Trainer` repeats: find that loss, take its gradient, step the weights. Its optimiser is Muon,
-# which evens out the strong and weak directions of each weight matrix's update (see the notes). It
-# hands back a moving average of the weights, which is steadier than the last ones.
+# First we fit the Gaussian, once. Then the `Trainer` repeats: find the loss of a fresh batch, take
+# its gradient, step the weights. Its optimiser is Muon, which evens out the strong and weak
+# directions of each weight matrix's update (see the notes). It hands back a moving average of the
+# weights, which is steadier than the last ones.
 
 
-# %% 08. Training
+# %% 10. Training
 def prepare(
     settings: Settings, data: ImageSet, device: torch.device, seed: int = 0, precision: str = "auto"
 ) -> tuple[Trainer, Callable[[], Tensor]]:
@@ -421,17 +605,22 @@ def prepare(
     The precision "auto" computes in bfloat16 (16 bits) on hardware built for it, else in float32.
     """
     torch.manual_seed(seed)  # for the first weights
-    model = ImageModel(settings).to(device)
-    trainer = Trainer(model, RATE, seed, precision, replay=True)
-    data = data.kept_on(device)
+    model = ImageModel(settings)
+    if not settings.plain:
+        many = settings.images_for_gaussian  # 4,096, or fewer if they are large
+        images, labels = draw_batch(data, torch.device("cpu"), many, settings.flips)
+        model.gaussian.fit(images, labels)
+
+    trainer = trainer_for(model.to(device), settings, seed, precision)
     # This is `model` itself, the denoiser. If several processes train together, it is wrapped so
     # that they share their gradients.
     denoiser = trainer.network
-    denoising_loss = MSEDSMLoss(denoiser, SCHEDULER)
+    loss = MSEDSMLoss(denoiser, SCHEDULER) if settings.plain else partial(image_loss, denoiser)
+    data = data.kept_on(device)  # so that a GPU need not wait for each batch
 
     def batch_loss() -> Tensor:
-        x0, labels = draw_batch(data, device)  # [B, C, H, W] and [B]
-        return denoising_loss(x0, labels)  # it draws sigma and epsilon itself
+        x0, labels = draw_batch(data, device, settings.batch_size, settings.flips)
+        return loss(x0, labels)  # it draws sigma and epsilon itself
 
     return trainer, batch_loss
 
@@ -440,10 +629,10 @@ if __name__ == "__main__":
     run.section("Training")
     # In short: `prepare`, then `trainer.fit(batch_loss, steps)`, and save the model under --out.
     # With --checkpoint it loads a model instead, and `data` is None unless --data names some.
-    model, data = train_or_load(run, ImageModel, prepare, STEPS, BATCH)
+    model, data = train_or_load(run, ImageModel, prepare, STEPS)
     run.remark(
         "The loss falls, but stays well above 0: many clean images fit one noisy image.",
-        "Train with --steps 200, and see in the next cells what has been learned by then.",
+        "Train with --plain, which has no guess and Lecture 3's loss. Look at its backgrounds.",
     )
 
 # %% [markdown]
@@ -453,7 +642,7 @@ if __name__ == "__main__":
 # made: at each of ten steps, the noisy state $x$, and under it the estimate $\hat x_0$.
 
 
-# %% 09. Samples, and how one comes about
+# %% 11. Samples, and how one comes about
 def first_labels(model: ImageModel) -> Tensor:
     """One label for each class, up to ten. A model without classes gets "any" ten times."""
     classes = len(model.settings.classes)
@@ -488,7 +677,7 @@ if __name__ == "__main__":
 # $$\hat x_0^\text{any} + s\,(\hat x_0^\text{class} - \hat x_0^\text{any}).$$
 
 
-# %% 10. The same noise, more guidance
+# %% 12. The same noise, more guidance
 def show_guidance(run: Run, model: ImageModel) -> None:
     labels = first_labels(model)[::4].repeat_interleave(4)  # four each, so that variety shows
     first_seed = 1000 * run.args.seed  # so that two values of --seed share no image
@@ -518,7 +707,7 @@ if __name__ == "__main__":
 # other real ones.
 
 
-# %% 11. The nearest training image
+# %% 13. The nearest training image
 def nearest_neighbours(queries: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
     """For each of `queries` [B, ...]: the Euclidean distance to its nearest image, and which.
 
@@ -560,7 +749,7 @@ if __name__ == "__main__":
 # Noise would be new too. So we also train a small classifier, on real images only, and show it our
 # samples. It should name the class that we asked for.
 
-# %% 12. Asking a classifier
+# %% 14. Asking a classifier
 if __name__ == "__main__":
     run.section("Is it right?")
     if data is None or data.labels is None:
@@ -583,7 +772,7 @@ if __name__ == "__main__":
 # the network. Your own code can load it in one line. Lecture 5 starts from this model too.
 
 
-# %% 13. Loading a model
+# %% 15. Loading a model
 def load_model(path: str | Path, device: torch.device | str = "cpu") -> ImageModel:
     """The averaged model of a checkpoint, ready to `draw`."""
     checkpoint = open_model(path)

@@ -35,7 +35,8 @@ from lecture_3.noise_schedulers import EDMNoiseScheduler
 from lecture_3.ode_solvers import heun
 from lecture_3.preconditioning import EDMPreconditioner
 from lecture_3.sampling import Solver, Step, ddim, sample
-from lecture_4.helpers.image_runs import Settings, add_checkpoint_flag
+from lecture_4.helpers.image_runs import add_checkpoint_flag
+from lecture_4.helpers.image_settings import Settings
 from lecture_4.image_diffusion import SCHEDULER, ImageModel, draw_batch, shared_model
 from lecture_5.fid import yardstick
 from lecture_5.helpers import flow_figures as figures

@@ -36,8 +36,9 @@ from lecture_3.helpers.times import continuous_dtype, takes_times
 from lecture_3.noise_schedulers import LinearGaussianNoiseScheduler, convert, end_at_zero, fractions
 from lecture_3.ode_solvers import dpm_solver_2m_sde
 from lecture_3.sampling import Recorder, generate, sample
-from lecture_4.helpers.image_runs import Settings, add_checkpoint_flag
-from lecture_4.image_diffusion import RATE, STEPS, UNet, draw_batch, shared_model
+from lecture_4.helpers.image_runs import add_checkpoint_flag
+from lecture_4.helpers.image_settings import Settings
+from lecture_4.image_diffusion import STEPS, UNet, draw_batch, shared_model
 from lecture_5.fid import yardstick
 from lecture_5.helpers import flow_figures as figures
 from lecture_5.helpers.comparison import Comparison, sheet_of_rows, show_saved
@@ -410,7 +411,7 @@ def image_network(settings: Settings) -> UNet:
 def train_image_flow(run: Run, settings: Settings, data: ImageSet) -> ImageFlow:
     """The UNet, trained to give the velocity on the straight path."""
     network = image_network(settings)
-    trainer = Trainer(network.to(run.device), RATE, run.args.seed, precision="auto")
+    trainer = Trainer(network.to(run.device), settings.lr, run.args.seed, precision="auto")
     loss = MSEDSMLoss(trainer.network, FLOW, "velocity")  # Lecture 3's loss; it adds the noise
 
     def batch_loss() -> Tensor:

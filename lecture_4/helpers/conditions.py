@@ -45,7 +45,7 @@ def spread_null(null: Any, condition: Any, size: int) -> Any:
     try:
         given = null if isinstance(null, Tensor) else torch.as_tensor(null, dtype=torch.float64)
         cast = given.to(condition.dtype)
-        spread = cast.to(condition.device).expand(shape)
+        spread = cast.to(condition.device, non_blocking=condition.is_cuda).expand(shape)
     except (RuntimeError, TypeError, ValueError) as error:
         what = f"of shape {tuple(null.shape)}" if hasattr(null, "shape") else repr(null)
         raise InputError(f"null {what} does not fit a condition of shape {shape}") from error

@@ -16,6 +16,12 @@ def loss(losses: Sequence[float]) -> plots.Figure:
     return plots.chart("Training", lines, "step", "weighted denoising loss")
 
 
+def guesses(clean: Tensor, by_level: Mapping[float, Tensor]) -> plots.Figure:
+    """Clean images, over the guesses made of them from each noise level."""
+    rows = ["clean", *(f"from σ = {sigma:g}" for sigma in by_level)]
+    return plots.image_sheet("A Gaussian's guesses", torch.stack([clean, *by_level.values()]), rows)
+
+
 def real_row(data: ImageSet, count: int) -> Tensor:
     """A real image of each of the first classes, or the first images; black where there is none."""
     row = torch.full((count, *data.images.shape[1:]), -1.0)

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +13,13 @@ from torch import Tensor
 
 from cis6270.checkpoints import Checkpoint, open_checkpoint, require_same, save_checkpoint
 from cis6270.console import InputError
-from cis6270.data import TOY_CLASSES, ImageSet, add_image_flags, image_source, lasting_name
+from cis6270.data import ImageSet, add_image_flags, image_source, lasting_name
 from cis6270.files import cache_folder, check_size, reading
 from cis6270.optimizers import is_mixed
 from cis6270.runner import Run, between, user_path
 from cis6270.training import Trainer, load_weights, own_generator
 from lecture_4.helpers import image_figures
+from lecture_4.helpers.image_settings import Settings, saved_settings
 from lecture_4.helpers.life_cycle import (
     add_training_flags,
     begin,
@@ -29,26 +30,9 @@ from lecture_4.helpers.life_cycle import (
 )
 from lecture_4.helpers.recipes import recipe_key
 
-KIND, NETWORK = "image_diffusion", ("size", "channels", "width")
+KIND, NETWORK = "image_diffusion", ("size", "channels", "width", "plain")
+TRAINING = ("batch_size", "lr", "flips")
 Prepare = Callable[..., tuple[Trainer, Callable[[], Tensor]]]
-
-
-@dataclass(frozen=True)
-class Settings:
-    """All that is needed to rebuild a model. The defaults describe the toy images."""
-
-    data: str | None = None
-    size: int = 28
-    channels: int = 1
-    classes: tuple[str, ...] = TOY_CLASSES
-    width: int = 32
-    schedule: str = "edm"
-    prediction_type: str = "x0"
-
-    def images(self, limit: int | None = None) -> ImageSet:
-        """The data of a model with these settings, labelled as that model counts its classes."""
-        found = image_source(self.data, self.size, self.channels, limit, bool(self.classes))
-        return found.numbered_as(self.classes)
 
 
 def add_checkpoint_flag(parser: argparse.ArgumentParser) -> None:
@@ -60,19 +44,19 @@ def add_checkpoint_flag(parser: argparse.ArgumentParser) -> None:
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_image_flags(parser, size=None)
     add_training_flags(parser)
-    parser.add_argument("--width", type=between(8, 256), help="channels of the first level (32)")
-    parser.add_argument("--guidance", type=between(0, 20, float), default=1.0, help="scale (1)")
+    add, usual = parser.add_argument, Settings()
+    add("--width", type=between(8, 256), help=f"channels of the first level ({usual.width})")
+    add("--batch-size", type=between(1, 65536), help=f"images in a step ({usual.batch_size})")
+    add("--lr", type=between(1e-6, 1, float), help=f"the highest learning rate ({usual.lr})")
+    add("--flips", action="store_true", help="mirror half of the training images, left to right")
+    add("--plain", action="store_true", help="no Gaussian guess, and Lecture 3's loss")
+    add("--guidance", type=between(0, 20, float), default=1.0, help="scale (1)")
 
 
 def open_model(path: str | Path) -> Checkpoint:
     saved = open_checkpoint(path, KIND)
     require_same(saved.path, saved.config, {"schedule": "edm", "prediction_type": "x0"})
     return saved
-
-
-def saved_settings(saved: Checkpoint) -> Settings:
-    with reading(saved.path, "checkpoint"):
-        return replace(Settings(**saved.config), classes=tuple(saved.config["classes"]))
 
 
 def rebuild(make: Callable[[Settings], Any], saved: Checkpoint) -> Any:
@@ -91,15 +75,17 @@ class Plan(NamedTuple):
     saved: Checkpoint | None
 
 
-def plan_from_flags(run: Run, batch: int) -> Plan:
+def plan_from_flags(run: Run) -> Plan:
     """Flags left out are the checkpoint's, and those that contradict it are refused."""
     args, saved = run.args, begin(run, open_model)
-    typed = {name: vars(args)[name] for name in NETWORK if name in run.given}
+    if args.checkpoint:
+        run.refuse(*TRAINING, because="--checkpoint does not train")
+    typed = {name: vars(args)[name] for name in NETWORK + TRAINING if name in run.given}
     if saved:
-        require_same(saved.path, saved.config, typed)
+        require_same(saved.path, asdict(saved_settings(saved)), typed)
     settings = replace(saved_settings(saved) if saved else Settings(), **typed)
     if not args.checkpoint:
-        _check_step_fits(run, settings, batch)  # before any images are read
+        _check_step_fits(run, settings)  # before any images are read
     if args.data is not None:
         settings = replace(settings, data=args.data)
     data = None
@@ -115,18 +101,21 @@ def plan_from_flags(run: Run, batch: int) -> Plan:
     elif saved and data and data.labels is not None:
         data = data.numbered_as(settings.classes)
     if data and not args.checkpoint:
-        _check_step_fits(run, settings, batch, data.images.nbytes)
+        _check_step_fits(run, settings, data.images.nbytes)
     if args.guidance != 1 and not settings.classes:
         run.refuse("guidance", because="these images have no classes to guide towards")
     check_size(f"{args.samples} samples", 5 * args.samples * settings.channels * settings.size**2)
-    vars(args).update({name: getattr(settings, name) for name in NETWORK})  # for run.json
+    for name in NETWORK + TRAINING:  # for run.json
+        setattr(args, name, getattr(settings, name))
     return Plan(settings, data, saved)
 
 
-def _check_step_fits(run: Run, s: Settings, batch: int, data_bytes: int = 0) -> None:
+def _check_step_fits(run: Run, s: Settings, data_bytes: int = 0) -> None:
     """Refuse a step whose peak memory, by a rule fitted to measured peaks, passes the limit."""
     per_pixel = (14 if is_mixed(run.device, run.args.precision) else 28) * s.width + 64 * s.channels
-    step, what = batch * s.size**2 * per_pixel, f"a step at --size {s.size} and --width {s.width}"
+    gaussian = 0 if s.plain else 16 * s.channels * (len(s.classes) + 129)  # with its copies
+    step = s.size**2 * (s.batch_size * per_pixel + gaussian)
+    what = f"a step at --size {s.size}, --width {s.width} and --batch-size {s.batch_size}"
     if run.device.type != "cuda":  # a GPU has memory of its own, and says so when that runs out
         check_size(what, step)
         check_size(f"{what}, with the images past their first 0.5 GiB,", step + data_bytes - 2**29)
@@ -199,13 +188,13 @@ class DefaultModel:
 
 
 def train_or_load(
-    run: Run, make: Callable[[Settings], Any], prepare: Prepare, steps: int, batch: int
+    run: Run, make: Callable[[Settings], Any], prepare: Prepare, steps: int
 ) -> tuple[Any, ImageSet | None]:
     """Train what the flags describe, or load their --checkpoint; and give the data, if any.
 
-    `make` builds a model, and `prepare` its trainer. The default run has these `steps` and `batch`.
+    `make` builds a model, and `prepare` its trainer. The default run has these `steps`.
     """
-    plan = plan_from_flags(run, batch)
+    plan = plan_from_flags(run)
     if run.args.checkpoint and plan.saved:
         run.report({"image model": str(run.args.checkpoint)})
         return rebuild(make, plan.saved).to(run.device), plan.data

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from cis6270.runner import Run
 from cis6270.tensors import in_parts
-from lecture_4.helpers.image_drawing import _checked_labels
+from lecture_4.helpers.image_drawing import checked_labels, images_at_once
+from lecture_4.helpers.image_settings import saved_settings
 from lecture_5.helpers.saved_models import kind_of, rebuild_model, save_model
 
 KINDS = ("flow_matching", "distillation", "latent_diffusion")  # each is the name of its script
-PIXELS_AT_ONCE = 200_000
 
 
 class ImageGenerator(nn.Module):
@@ -43,10 +43,10 @@ class ImageGenerator(nn.Module):
     @torch.no_grad()
     def draw(self, labels: Tensor | Sequence[int], **options: Any) -> Tensor:
         """One image for each label, on the CPU. `options` go to `draw_part`."""
-        labels = _checked_labels(labels, self.any_class).to(self.here.device)
+        labels = checked_labels(labels, self.any_class).to(self.here.device)
         if len(labels) == 0:
             return torch.empty(0, *self.shape)
-        at_once = max(1, PIXELS_AT_ONCE // self.settings.size**2)
+        at_once = images_at_once(self.settings.size, labels.device)
         return in_parts(partial(self.draw_part, **options), labels, at_once)
 
     def save(self, run: Run) -> None:
@@ -60,9 +60,6 @@ def load_generator(
     path: str | Path, kind: str, build: Callable[[Any], Generator], device: torch.device | str
 ) -> Generator:
     """The saved generator. `build` makes an untrained one from its `Settings`."""
-    # Imported here, so that borrowing a script's network does not load the image model's helpers.
-    from lecture_4.helpers.image_runs import saved_settings
-
     return rebuild_model(path, kind, lambda saved: build(saved_settings(saved)), device)
 
 
