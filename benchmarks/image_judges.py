@@ -20,7 +20,7 @@ Judge = Callable[[Tensor], list[float]]
 
 
 def photograph_crops() -> ImageSet:
-    """5,600 colour crops of 32 x 32 from scikit-image's photographs; the label is the photograph."""
+    """5,600 colour crops of 32 x 32 from scikit-image's photographs, which are the classes."""
     import skimage.data
 
     crops, draws, names = [], torch.Generator().manual_seed(0), tuple(PHOTOGRAPHS.split())

@@ -27,6 +27,11 @@ def row(*cells: object) -> None:
     )
 
 
+def finish(device: torch.device) -> None:
+    """Wait for the work that the device has been given."""
+    torch.get_device_module(device).synchronize()
+
+
 def race(*contenders: Callable[[], object], rounds: int = 5) -> list[float]:
     """Median seconds of each after a warm-up. Turns are shuffled, so caches favour no one."""
     times: list[list[float]] = [[] for _ in contenders]

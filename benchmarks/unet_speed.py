@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from timing import race, row, start
+from timing import finish, race, row, start
 from torch import Tensor, nn
 
 from cis6270.field_settings import PRESETS, Settings
@@ -138,12 +138,11 @@ def training_step(
 
 def seconds(work: Callable[[], object], device: torch.device, times: int = 1) -> float:
     """For so many calls in all, until the device has finished them."""
-    finish = torch.get_device_module(device).synchronize
-    finish()
+    finish(device)
     began = time.perf_counter()
     for _ in range(times):
         work()
-    finish()
+    finish(device)
     return time.perf_counter() - began
 
 

@@ -355,13 +355,11 @@ if __name__ == "__main__":
     run.section("The Gaussian's guess at ten drawings that it has not seen")
     gaussian = GaussianDenoiser(D=28 * 28, classes=10)
     gaussian.fit(*toy_dataset(2000, seed=1))
-    guesses = {}
     for sigma in (0.1, 1.0, 10.0):
         noisy = drawings.images + sigma * torch.randn_like(drawings.images)  # [10, 1, 28, 28]
-        guesses[sigma] = gaussian(noisy, torch.full([10], sigma), drawings.labels)
-        error = ((guesses[sigma] - drawings.images) ** 2).mean().sqrt()
+        guess = gaussian(noisy, torch.full([10], sigma), drawings.labels)
+        error = ((guess - drawings.images) ** 2).mean().sqrt()
         run.report({f"the Gaussian's error in a pixel, at sigma = {sigma:g}": error.item()})
-    run.show("gaussian", figures.guesses(drawings.images, guesses))
     run.remark(
         "At high noise it gives the class's average. At low noise it is worse than x itself, since "
         "128 patterns cannot hold a sharp line.",
@@ -639,7 +637,8 @@ if __name__ == "__main__":
 # ## Sampling
 #
 # We ask for five images of each class, and show a real one above them. Then we watch one being
-# made: at each of ten steps, the noisy state $x$, and under it the estimate $\hat x_0$.
+# made: at each of ten steps, the noisy state $x$, the Gaussian's guess $g$, and the estimate
+# $\hat x_0$.
 
 
 # %% 11. Samples, and how one comes about
@@ -656,15 +655,16 @@ def show_samples(run: Run, model: ImageModel, data: ImageSet | None = None) -> N
 
     film = Recorder(num_steps=10, frames=10)  # it keeps what the solver saw at each step
     watched = max(0, len(labels) - 2)  # in the drawings, the face: it has a shape and details
-    model.draw([labels[watched].item()], watch=film)
-    run.show("denoising", figures.denoising(film.steps))
+    label = labels[watched].item()
+    model.draw([label], watch=film)
+    run.show("denoising", figures.denoising(film.steps, model, label))
 
 
 if __name__ == "__main__":
     run.section("Sampling")
     show_samples(run, model, data)
     run.remark(
-        "The first estimate is a blur of the whole class. Shape is settled early, and detail last.",
+        "At first the estimate is the Gaussian's blur. The network sharpens it as the noise falls.",
         "Draw the samples with steps=2, and then with steps=50. Which change can you see?",
     )
 

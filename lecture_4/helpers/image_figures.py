@@ -16,12 +16,6 @@ def loss(losses: Sequence[float]) -> plots.Figure:
     return plots.chart("Training", lines, "step", "weighted denoising loss")
 
 
-def guesses(clean: Tensor, by_level: Mapping[float, Tensor]) -> plots.Figure:
-    """Clean images, over the guesses made of them from each noise level."""
-    rows = ["clean", *(f"from σ = {sigma:g}" for sigma in by_level)]
-    return plots.image_sheet("A Gaussian's guesses", torch.stack([clean, *by_level.values()]), rows)
-
-
 def real_row(data: ImageSet, count: int) -> Tensor:
     """A real image of each of the first classes, or the first images; black where there is none."""
     row = torch.full((count, *data.images.shape[1:]), -1.0)
@@ -44,13 +38,17 @@ def samples(
     return plots.image_sheet(title, sheet, names, classes[: sheet.shape[1]])
 
 
-def denoising(steps: Sequence[Any]) -> plots.Figure:
-    """One image's recorded steps: each state, shrunk to a size that can be seen, over its x0."""
-    states = torch.cat([step.x / math.hypot(1, step.now.sigma) for step in steps])
-    estimates = torch.cat([step.x0 for step in steps])
+def denoising(steps: Sequence[Any], model: Any, label: float) -> plots.Figure:
+    """One image's recorded steps: each state, shrunk so that it can be seen, over its estimates."""
+    rows = {"state": torch.cat([step.x / math.hypot(1, step.now.sigma) for step in steps])}
+    if not model.settings.plain:
+        x = torch.cat([step.x for step in steps]).to(model.gaussian.basis)
+        sigma = x.new_tensor([step.now.sigma for step in steps])
+        rows["Gaussian"] = model.gaussian(x, sigma, torch.full_like(sigma, label).long())
+    rows["estimate"] = torch.cat([step.x0 for step in steps])
+    strip = torch.stack([row.cpu() for row in rows.values()])
     sigmas = [f"σ = {step.now.sigma:.2g}" for step in steps]
-    strip = torch.stack([states, estimates])
-    return plots.image_sheet("Ten steps", strip, ["state", "estimate"], sigmas)
+    return plots.image_sheet("Ten steps", strip, list(rows), sigmas)
 
 
 def guidance(by_scale: Mapping[int, Tensor], asked: Sequence[str]) -> plots.Figure:

@@ -112,7 +112,7 @@ def plan_from_flags(run: Run) -> Plan:
 
 def _check_step_fits(run: Run, s: Settings, data_bytes: int = 0) -> None:
     """Refuse a step whose peak memory, by a rule fitted to measured peaks, passes the limit."""
-    per_pixel = (14 if is_mixed(run.device, run.args.precision) else 28) * s.width + 64 * s.channels
+    per_pixel = (14 if is_mixed(run.device, run.args.precision) else 28) * s.width + 96 * s.channels
     gaussian = 0 if s.plain else 16 * s.channels * (len(s.classes) + 129)  # with its copies
     step = s.size**2 * (s.batch_size * per_pixel + gaussian)
     what = f"a step at --size {s.size}, --width {s.width} and --batch-size {s.batch_size}"

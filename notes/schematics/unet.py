@@ -13,7 +13,7 @@ def draw() -> Figure:
     fig, ax = canvas("A UNet: down for the shape, across for the detail", 9, 5)
     heights = [4.5, 3.4, 2.3, 1.2]
     left, right = [1.1, 1.7, 2.3, 2.9], [7.9, 7.3, 6.7, 6.1]
-    shapes = ["1 × 28 × 28", "32 × 14 × 14", "48 × 7 × 7", "64 × 4 × 4"]
+    shapes = ["1 × 28 × 28", "24 × 14 × 14", "36 × 7 × 7", "48 × 4 × 4"]
     down = ["noisy image", "stem", "block", "block"]
     up = ["output", "add, then block", "add, then block", "middle block"]
     for row, y in enumerate(heights):

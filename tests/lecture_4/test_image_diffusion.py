@@ -145,7 +145,7 @@ def test_guidance_starts_from_any_class_and_samples_are_clipped():
 def test_the_grid_and_the_solver_are_those_asked_for(options, evaluations):
     (model := oracle([0.0] * 4)).draw([0], **options)
     assert len(model.calls) == evaluations
-    close([model.calls[0][0], model.calls[-1][0]], [30, 0.03], rtol=1e-5)
+    close([model.calls[0][0], model.calls[-1][0]], [30, 0.06], rtol=1e-5)
 
 
 def test_many_images_are_drawn_in_batches_and_keep_their_labels_and_seeds():
@@ -202,7 +202,7 @@ def test_a_batch_keeps_images_with_their_labels_and_drops_one_label_in_ten():
     close(labels.bincount() / 20_000, [0.3, 0.3, 0.3, 0.1], atol=0.012)
     assert ((images.flatten() == labels) | (labels == 3)).all()
     _, labels = img.draw_batch(data._replace(labels=None, classes=()), torch.device("cpu"))
-    assert labels.tolist() == [0] * 96  # with no classes, 0 is "any"
+    assert labels.tolist() == [0] * 64  # with no classes, 0 is "any"
 
 
 def test_a_tiny_model_learns_which_picture_each_label_means(tmp_path):
@@ -221,7 +221,8 @@ def test_a_tiny_model_learns_which_picture_each_label_means(tmp_path):
     model, saved = load_model(tmp_path / "model.pt"), torch.load(tmp_path / "model.pt")
     assert model.settings.classes == ("100", "200") and not model.training
     torch.testing.assert_close(model.state_dict(), saved["ema"]["weights"], rtol=0, atol=0)
-    assert report["parameters"] == sum(weight.numel() for weight in saved["weights"].values())
+    learned = [weight for name, weight in saved["weights"].items() if "gaussian" not in name]
+    assert report["parameters"] == sum(weight.numel() for weight in learned)
 
 
 def test_the_seed_sets_the_weights_and_the_batches():
@@ -365,23 +366,29 @@ def test_what_the_cells_show_of_the_parts_by_hand(tmp_path):
     assert (report["top row"], report["bottom row"]) == ([1, 2], [3, 4])
     passed = {name[6:]: shape for name, shape in report.items() if name.startswith("after ")}
     assert [(name, *shape[1:3]) for name, shape in passed.items()] == [
-        ("stem", 32, 14), ("down[0]", 48, 7), ("encode[0]", 48, 7), ("down[1]", 64, 4),
-        ("encode[1]", 64, 4), ("middle", 64, 4), ("up[1]", 192, 4), ("decode[1]", 48, 7),
-        ("up[0]", 128, 7), ("decode[0]", 32, 14), ("head", 4, 14),
+        ("stem", 24, 14), ("down[0]", 36, 7), ("encode[0]", 36, 7), ("down[1]", 48, 4),
+        ("encode[1]", 48, 4), ("middle", 48, 4), ("up[1]", 144, 4), ("decode[1]", 36, 7),
+        ("up[0]", 96, 7), ("decode[0]", 24, 14), ("head", 4, 14),
     ]  # fmt: skip
     assert report["input"] == report["output"] == [10, 1, 28, 28]
-    power = toy_dataset(10)[0].square().mean().item()
-    for sigma in (0.1, 1, 10):  # D = c_skip x, but for the last layer's bias
-        c_skip = 0.64 / (0.64 + sigma**2)
-        error = math.sqrt((1 - c_skip) ** 2 * power + (c_skip * sigma) ** 2)
-        close(report[f"typical error in a pixel, at sigma = {sigma}"], error, rtol=0.06)
+    guess, blend = (
+        {sigma: report[f"{whose} error in a pixel, at sigma = {sigma}"] for sigma in (0.1, 1, 10)}
+        for whose in ("the Gaussian's", "typical")
+    )
+    drawings, labels = toy_dataset(2000, seed=1)
+    averages = torch.stack([drawings[labels == label].mean(dim=0) for label in range(10)])
+    of_the_average = (averages - toy_dataset(10)[0]).square().mean().sqrt()
+    assert 0.1 < guess[0.1] < guess[1] < guess[10]  # the remark: at first it is worse than x
+    close([guess[10], blend[10]], [of_the_average] * 2, rtol=0.08)
+    close(blend[0.1], 0.1 * 0.16 / 0.17, rtol=0.05)  # c_skip sigma
+    assert report["error"] == [0, 0.25, -2, 0.25]
     close(report['share with the label 10, "any"'], 0.1, atol=0.04)
     assert (report["size, channels, width"], report["classes"]) == ([8, 1, 8], 10)
 
 
 def test_a_short_checkpoint_waives_the_claims_of_later_scripts(tmp_path):
     model = ImageModel(settings := Settings(size=8, width=8))
-    for steps, judged in ((1399, False), (1400, True)):
+    for steps, judged in ((1199, False), (1200, True)):
         state = {"weights": model.state_dict(), "losses": torch.ones(steps)}
         save_checkpoint(tmp_path / "m.pt", "image_diffusion", vars(settings), state)
         img.shared_model(later := make_run(tmp_path, f"--checkpoint {tmp_path / 'm.pt'}"))

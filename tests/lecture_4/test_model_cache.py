@@ -1,6 +1,7 @@
 """The image model that Lecture 5 shares is cached under a key of the code that made it."""
 
 import ast
+import re
 import runpy
 
 import pytest
@@ -17,12 +18,9 @@ SOURCE = (ROOT / "lecture_4/image_diffusion.py").read_text(encoding="utf-8")
 
 
 def edited(folder, *edits):
-    """A student's copy of the script, whose default run is two steps of small batches."""
-    tree = ast.parse(SOURCE)
-    last = max(i for i, node in enumerate(tree.body) if "RATE" in ast.unparse(node).split("=")[0]
-               and isinstance(node, ast.Assign))  # fmt: skip
-    tree.body.insert(last + 1, ast.parse("STEPS, BATCH = 2, 4"))
-    text = ast.unparse(tree)
+    """A student's copy of the script, whose default run is two steps."""
+    text, found = re.subn(r"^STEPS = \d+", "STEPS = 2", SOURCE, flags=re.MULTILINE)
+    assert found == 1
     for old, new in edits:
         assert old in text
         text = text.replace(old, new)
@@ -54,7 +52,9 @@ def test_a_default_run_gives_later_scripts_its_model_and_an_edited_one_does_not(
     assert run.rows["image model"] == "trained now, for 2 steps" and len(cached()) == 2
 
 
-@pytest.mark.parametrize("flags", ["--seed 1", "--steps 1", "--width 8", "--precision float32"])
+@pytest.mark.parametrize(
+    "flags", ["--seed 1", "--steps 1", "--width 8", "--precision float32", "--flips", "--lr 0.1"]
+)
 def test_any_other_run_stays_out_of_the_cache(flags, tmp_path):
     run_here(edited(tmp_path), tmp_path, "--samples", 2, *flags.split())
     assert cached() == []
@@ -80,7 +80,8 @@ def test_an_unwritable_cache_costs_the_run_nothing(tmp_path, monkeypatch, capsys
     "owner, name, value",
     [
         (image_diffusion, "STEPS", 10),
-        (image_diffusion, "RATE", 0.1),
+        (image_diffusion.GaussianDenoiser, "fit", lambda self, images, labels: None),
+        (image_diffusion, "clipped_error", torch.sub),
         (image_diffusion.SCHEDULER, "P_mean", -1.0),
         (image_diffusion.Block, "forward", lambda self, x, embedding: x),
         (dsm_loss.MSEDSMLoss, "__call__", lambda self, x0, condition=None: x0.sum()),
