@@ -65,7 +65,7 @@ def compare(data: ImageSet, judge: Judge, device: torch.device, seconds: float, 
         return distances[0] * distances[1], images
 
     def save_sheet(name: str, images: Tensor) -> None:
-        sheet = images[: 6 * len(data.classes)].unflatten(0, (6, -1))
+        sheet = images[:60].unflatten(0, (6, 10))
         plots.image_sheet(name, sheet).savefig(out / f"{name}.png")
 
     for seed in (2, 3, 4):
