@@ -19,13 +19,15 @@ python lecture_5/distillation.py --model outputs/distillation/model.pt
 import copy
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from cis6270.data import ImageSet, toy_dataset
 from cis6270.runner import Count, Run, lecture_parser
 from cis6270.tensors import in_parts
 from cis6270.training import Trainer
@@ -36,8 +38,14 @@ from lecture_3.ode_solvers import heun
 from lecture_3.preconditioning import EDMPreconditioner
 from lecture_3.sampling import Solver, Step, ddim, sample
 from lecture_4.helpers.image_runs import add_checkpoint_flag
-from lecture_4.helpers.image_settings import Settings
-from lecture_4.image_diffusion import SCHEDULER, ImageModel, draw_batch, shared_model
+from lecture_4.helpers.image_settings import Settings, trainer_for
+from lecture_4.image_diffusion import (
+    SCHEDULER,
+    GaussianDenoiser,
+    ImageModel,
+    draw_batch,
+    shared_model,
+)
 from lecture_5.fid import yardstick
 from lecture_5.helpers import flow_figures as figures
 from lecture_5.helpers.comparison import Comparison, sheet_of_rows, show_saved
@@ -47,7 +55,7 @@ from lecture_5.helpers.saved_models import add_model_flag, take_folder
 from lecture_5.helpers.training_data import add_data_flag, check_data_flag
 
 if __name__ == "__main__":
-    steps = Count(1200, "training steps of each student")
+    steps = Count(1000, "training steps of each student")
     samples = Count(500, "images scored", most=100_000, least=2)
     parser = lecture_parser("distillation", "One or two steps", steps, samples)
     add_checkpoint_flag(parser)
@@ -280,17 +288,21 @@ if __name__ == "__main__":
 def distil(
     run: Run,
     teacher: Model,
-    student: nn.Module,
+    trainer: Trainer,
     next_batch: Callable[[], tuple[Tensor, Any]],
-    lr: float,
+    top: int = 0,
     clip: float | None = None,
 ) -> Any:
-    """Train at the learning rate `lr`. `next_batch()` gives clean data, and its labels or None."""
-    trainer = Trainer(student, lr, run.args.seed)  # it updates `student` itself, not a copy
+    """Train the trainer's model, the student, at the levels from GRID[top] down.
+
+    `next_batch()` gives clean data, and its labels or None.
+    """
+    student = trainer.model
+    trainer.replay = False  # a GPU cannot record one step and repeat it, since the level changes
 
     def batch_loss() -> Tensor:
         x0, condition = next_batch()  # [B, ...]
-        k = int(torch.randint(len(GRID) - 1, ()))  # any level but the last, for the whole batch
+        k = int(torch.randint(top, len(GRID) - 1, ()))  # never the last; one for the whole batch
         eps = torch.randn_like(x0)  # [B, ...]
         # `trainer.network` is the same student: one f gives both the target and the output.
         # (On several GPUs it is the student in a wrapper, which shares gradients among them.)
@@ -313,7 +325,7 @@ if __name__ == "__main__":
     # adds a share of x. As sigma falls to 0 only x is left, as f(x, 0) = x demands.
     small = EDMPreconditioner(network).to(run.device)
     numbers = partial(gaussian_batch, run.device)
-    small = distil(run, exact_teacher, small, numbers, lr=5e-3)  # the course's usual rate
+    small = distil(run, exact_teacher, Trainer(small, seed=run.args.seed), numbers)
 
     starts = torch.linspace(-2, 2, 9)[:, None]  # [9, 1] of which row 6 is x = 1
     at_level_2 = torch.full([9], 2.0, device=run.device)  # [9]
@@ -361,11 +373,55 @@ if __name__ == "__main__":
     )
 
 # %% [markdown]
+# ## A head start
+#
+# The grid's top step, from 80 to 5, is so long that on images the teacher's one step goes astray,
+# and a student would copy its faults. We can do without it. Noise of size 5 leaves only an image's
+# rough outline, and Lecture 4's Gaussian describes that well: a class's mean $\mu$, and its
+# variance $v_i$ along each principal direction $u_i$. So we draw from that Gaussian, and add noise:
+#
+# $$x = \mu + \sum_i \sqrt{v_i}\,z_i\,u_i + 5\,\epsilon .$$
+#
+# The $z_i$ and $\epsilon$ are standard noise. No network is asked, and yet we are at $\sigma = 5$.
+
+# %% 08. Starting at sigma = 5
+TOP = 1  # images start at GRID[TOP], which is 5
+IMAGE_LEVELS = {1: [5.0, 0.0], 2: [5.0, 0.85, 0.0]}  # by number of jumps
+
+
+def head_start(fitted: GaussianDenoiser, labels: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """For each of the labels [B], a noisy image of this `shape` (C, H, W), at GRID[TOP]."""
+    u = fitted.directions[labels]  # [B, K, K] a column for each direction, in the basis
+    v = fitted.variances[labels]  # [B, K]
+    amounts = v.sqrt() * torch.randn_like(v)  # [B, K] how far to go along each direction
+    coordinates = torch.einsum("bki,bi->bk", u, amounts)  # [B, K] the sum over i
+    rough = fitted.means[labels] + coordinates @ fitted.basis.T  # [B, D] from the basis to pixels
+    x = rough + GRID[TOP].item() * torch.randn_like(rough)  # [B, D]
+    return x.reshape(len(labels), *shape)
+
+
+if __name__ == "__main__":
+    run.section("At sigma = 5: the spread along the first class's strongest direction")
+    drawings, classes = toy_dataset(2000)  # [2000, 1, 28, 28] and [2000]
+    fitted = GaussianDenoiser(D=28 * 28, classes=10)
+    fitted.fit(drawings, classes)
+    strongest = fitted.basis @ fitted.directions[0, :, -1]  # [D] the variances rise, so the last
+    first_class = drawings[classes == 0]  # [200, 1, 28, 28]
+    noised = first_class + 5 * torch.randn_like(first_class)
+    started = head_start(fitted, classes[classes == 0], (1, 28, 28))  # the same shape
+    spreads = [(x.flatten(1) @ strongest).std() for x in (noised, started)]
+    run.report({"spread: noised drawings, head start": spreads})
+    run.remark(
+        "The two are alike, and wider than the noise's own 5: the outline still shows.",
+        "Take the amounts out of head_start. What spread is left, and what would samples lose?",
+    )
+
+# %% [markdown]
 # ## A fast image generator
 #
 # Now the teacher is Lecture 4's image model, which by default has learned the course's small
 # synthetic drawings. The student starts as a copy of it. We count the cost of an image in
-# evaluations of the network.
+# evaluations of the network. For a fair contest the teacher gets the same head starts.
 #
 # Its quality is Section 5.1's *distance*: a fixed network, `edges`, turns images into features, and
 # we compare those of generated images with those of real ones. Lower is better, down to the
@@ -375,32 +431,50 @@ if __name__ == "__main__":
 # `--model`.
 
 
-# %% 08. Teacher against student
-def draw_in(evaluations: int, model: ImageModel, labels: Tensor, solver: Solver) -> Tensor:
-    """An image for each label, from one or two evaluations of the model."""
-    require_one_or_two(evaluations)
-    sigmas = LEVELS[evaluations]
-    device = next(model.parameters()).device
-
-    def draw(part: Tensor) -> Tensor:
-        """Images for a part of the labels, small enough to fit in memory."""
-        x = sigmas[0] * torch.randn(len(part), *model.shape, device=device)  # [B, C, H, W]
-        return sample(model, SCHEDULER, x, sigmas, solver, condition=part.to(device), clip=1.0)
-
-    return in_parts(draw, labels, size=200)
-
-
+# %% 09. Teacher against student
 class Student(ImageGenerator):
-    """A trained student, which draws by jumps. Its base class adds `draw(labels)` and `save`."""
+    """A network that jumps, and its head start. The base class adds `draw(labels)` and `save`."""
 
     kind = "distillation"
 
     def __init__(self, settings: Settings, network: ImageModel) -> None:
         super().__init__(settings)
         self.network = network
+        self.gaussian = GaussianDenoiser(math.prod(self.shape), self.any_class)
+
+    def start(self, labels: Tensor) -> Tensor:
+        return head_start(self.gaussian, labels.to(self.here.device), self.shape)
 
     def draw_part(self, labels: Tensor, steps: int = 2) -> Tensor:
-        return draw_in(steps, self.network, labels, jump_and_renoise)
+        require_one_or_two(steps)
+        x = self.start(labels)  # [B, C, H, W]
+        return draw_from(x, labels, self.network, IMAGE_LEVELS[steps], jump_and_renoise)
+
+
+def draw_from(x: Tensor, labels: Tensor, model: ImageModel, sigmas: Any, solver: Solver) -> Tensor:
+    """Take the noisy images x [B, C, H, W] down the levels `sigmas`. The result is on the CPU."""
+    device = next(model.parameters()).device
+
+    def draw(rows: Tensor) -> Tensor:
+        """A part of the images, small enough to fit in memory."""
+        part, condition = x[rows].to(device), labels[rows].to(device)
+        return sample(model, SCHEDULER, part, sigmas, solver, condition=condition, clip=1.0)
+
+    return in_parts(draw, torch.arange(len(x)), size=200)
+
+
+def train_student(run: Run, teacher: ImageModel, settings: Settings, data: ImageSet) -> Student:
+    """A copy of the teacher, taught to jump."""
+    network = copy.deepcopy(teacher).requires_grad_()
+    gentle = replace(settings, lr=1.5e-3)  # a low rate, for weights that are already trained
+    trainer = trainer_for(network, gentle, run.args.seed, precision="auto")  # Lecture 4's
+    images = partial(draw_batch, data.kept_on(run.device), run.device, 32, settings.flips)
+    student = Student(settings, distil(run, teacher, trainer, images, top=TOP, clip=1.0))
+
+    # The head start's Gaussian. We fit our own, since a teacher trained with --plain has none.
+    many = draw_batch(data, torch.device("cpu"), settings.images_for_gaussian, settings.flips)
+    student.gaussian.fit(*many)
+    return student.to(run.device)
 
 
 def load_model(path: str | Path, device: torch.device | str = "cpu") -> Student:
@@ -412,21 +486,6 @@ def load_model(path: str | Path, device: torch.device | str = "cpu") -> Student:
     return load_generator(path, Student.kind, untrained, device)
 
 
-def from_one_noise(teacher: ImageModel, student: ImageModel, labels: Tensor) -> dict[str, Tensor]:
-    """Rows of images [B, C, H, W] that all start from the same noise, to compare by eye."""
-    device = next(teacher.parameters()).device
-    x = 80 * torch.randn(len(labels), *teacher.shape, device=device)  # [B, C, H, W]
-    walk = partial(sample, condition=labels.to(device), clip=1.0)
-    return {
-        "teacher, 1": walk(teacher, SCHEDULER, x, LEVELS[1], ddim),
-        "teacher, 2": walk(teacher, SCHEDULER, x, LEVELS[2], ddim),
-        # The very steps that the student was taught: two evaluations each, and one for the last.
-        "teacher, 9": walk(teacher, SCHEDULER, x, GRID, heun),
-        "student, 1": walk(student, SCHEDULER, x, LEVELS[1], jump_and_renoise),
-        "student, 2": walk(student, SCHEDULER, x, LEVELS[2], jump_and_renoise),
-    }
-
-
 if __name__ == "__main__":
     run.section("Images, scored with the edges network")
     if run.args.model:  # saved by an earlier run: we only draw with it
@@ -434,37 +493,34 @@ if __name__ == "__main__":
     else:
         teacher = shared_model(run)  # Lecture 4's model: loaded, or trained if none is saved
         contest = Comparison(run, teacher, yardstick)  # the same labels, data and distance
-        student = copy.deepcopy(teacher).requires_grad_()
-        images = partial(draw_batch, contest.data, run.device, size=32)  # 32 images, with labels
-        # Below the usual rate of 5e-3: this student adjusts weights that are already trained.
-        student = distil(run, teacher, student, images, lr=2e-3, clip=1.0)
-        Student(contest.settings, student).save(run)
+        student = train_student(run, teacher, contest.settings, contest.data)
+        student.save(run)
 
+        starts = in_parts(student.start, contest.labels, size=200)  # [samples, C, H, W]
+        walk = partial(draw_from, starts, contest.labels)
         # Images by number of evaluations. At 1 and 2, both models are asked at the same levels.
-        by_student = {n: draw_in(n, student, contest.labels, jump_and_renoise) for n in (1, 2)}
+        by_student = {n: walk(student.network, IMAGE_LEVELS[n], jump_and_renoise) for n in (1, 2)}
         # `heun` would ask the teacher twice in a step. `ddim` asks once, and adds no fresh noise.
-        by_teacher = {n: draw_in(n, teacher, contest.labels, ddim) for n in (1, 2)}
-        # `draw` uses the teacher's own levels and its usual solver, which also asks once in a step.
-        for n in (5, 10):
-            by_teacher[n] = teacher.draw(contest.labels, steps=n)
+        by_teacher = {n: walk(teacher, IMAGE_LEVELS[n], ddim) for n in (1, 2)}
+        # The very steps that the student was taught: two evaluations each, and one for the last.
+        by_teacher[7] = walk(teacher, GRID[TOP:], heun)
 
         teacher_scores = contest.score_by_steps("teacher", by_teacher)
         student_scores = contest.score_by_steps("student", by_student)
         [floor] = contest.score({"real images": contest.real})
-        run.report({"student over teacher at 2 evaluations": student_scores[2] / teacher_scores[2]})
-        above_floor = (student_scores[2] - floor) / (teacher_scores[2] - floor)
+        above_floor = (student_scores[1] - floor) / (teacher_scores[1] - floor)
         # We claim this only of the course's own drawings, and of enough of them for a steady score.
         course_drawings = not contest.settings.data  # `data` names your own images, if any
         claimed = course_drawings and len(contest.labels) >= 200
-        run.require("the same, above the floor", above_floor, most=0.5, when=claimed)
+        run.require("student / teacher at 1, above the floor", above_floor, most=0.25, when=claimed)
 
         run.show("distance", figures.distances(teacher_scores, student_scores, floor))
-        rows = from_one_noise(teacher, student, contest.labels[:10])
-        run.show("samples", sheet_of_rows("One noise to a column, by number of evaluations", rows))
+        rows = {f"teacher, {n}": images for n, images in by_teacher.items()}
+        rows |= {f"student, {n}": images for n, images in by_student.items()}
+        run.show("samples", sheet_of_rows("One start to a column, by number of evaluations", rows))
     run.remark(
-        "The teacher's single step is a blur, the average of a class. After a full run the "
-        "student's is a drawing, though the teacher wins with ten. "
-        "A perfect student's single step would copy the row 'teacher, 9'.",
+        "The teacher's single step is a blur, an average of drawings. After a full run the "
+        "student's is a drawing. A perfect student's single step would copy the row 'teacher, 7'.",
         "Give the student the solver ddim, which adds no fresh noise. Is its second step as good?",
     )
     run.finish()

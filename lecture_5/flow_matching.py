@@ -33,12 +33,25 @@ from cis6270.training import Trainer
 from lecture_3.dsm_loss import MLP, MSEDSMLoss
 from lecture_3.exact_denoiser import Model, exact_model, five_blobs, gaussian, log_density
 from lecture_3.helpers.times import continuous_dtype, takes_times
-from lecture_3.noise_schedulers import LinearGaussianNoiseScheduler, convert, end_at_zero, fractions
+from lecture_3.noise_schedulers import (
+    EDMNoiseScheduler,
+    LinearGaussianNoiseScheduler,
+    convert,
+    end_at_zero,
+    fractions,
+)
 from lecture_3.ode_solvers import dpm_solver_2m_sde
 from lecture_3.sampling import Recorder, generate, sample
 from lecture_4.helpers.image_runs import add_checkpoint_flag
 from lecture_4.helpers.image_settings import Settings
-from lecture_4.image_diffusion import STEPS, UNet, draw_batch, shared_model
+from lecture_4.image_diffusion import (
+    STEPS,
+    ImageModel,
+    draw_batch,
+    pixel_loss,
+    prepare,
+    shared_model,
+)
 from lecture_5.fid import yardstick
 from lecture_5.helpers import flow_figures as figures
 from lecture_5.helpers.comparison import Comparison, sheet_of_rows, show_saved
@@ -59,7 +72,7 @@ if __name__ == "__main__":
     take_folder(run, "flow_matching", trains_others=True)
     run.introduce()
     run.remark(
-        "Only the last two cells train: two networks on points in a plane, and one on images.",
+        "Cells 07 and 09 train: two networks on points in a plane, and one on images.",
         'For a quick look, write flags="--steps 20" in this cell and run it again.',
     )
 
@@ -359,17 +372,53 @@ if __name__ == "__main__":
     )
 
 # %% [markdown]
+# ## An image network on the straight path
+#
+# Lecture 4's image model owes much to its first guess, the exact denoiser of a Gaussian. That was
+# written for the path $x_0 + \sigma\epsilon$ of EDM (Karras et al., *Elucidating the Design Space
+# of Diffusion-Based Generative Models*). Must we derive it again? No: divide our $x$ by $1 - t$.
+#
+# $$\frac{x}{1 - t} = x_0 + \frac{t}{1 - t}\,\epsilon .$$
+#
+# That is a point of EDM's path, at the level $t / (1 - t)$. So any denoiser for that path serves on
+# ours, and its guess gives the velocity, $u = (x - \hat x_0) / t$.
+
+
+# %% 08. From a denoiser to a velocity
+def velocity_from(denoiser: Model, x: Tensor, t: Tensor, condition: Any = None) -> Tensor:
+    """u at x [B, ...] and the times t [B] > 0, from a denoiser for x0 + sigma eps."""
+    # At t = 1 the level is infinite. We stop at 100, where x says next to nothing of x0.
+    a = FLOW.alpha(t).clamp(min=0.01)  # [B] 1 - t
+    rescaled = x / per_item(a, x)  # [B, ...] x0 + level * eps
+    level = t / a  # [B]
+    x0_hat = denoiser(rescaled, level, condition)  # [B, ...]
+    return (x - x0_hat) / per_item(t, x)
+
+
+if __name__ == "__main__":
+    run.section("EDM's exact denoiser of N(0, 1/4), at x = 1 and t = 1/2")
+    edm_denoiser = exact_model(gaussian(), EDMNoiseScheduler())
+    borrowed = velocity_from(edm_denoiser, torch.tensor([[1.0]]), halfway)  # [1, 1]
+    run.check("its velocity", borrowed.item(), 1.2, tolerance=1e-5)
+    run.remark(
+        "This is the velocity of cell 03, from a denoiser that has never met the straight path.",
+        "Ask edm_denoiser itself about x = 2 at sigma = 1. Why does it give cell 03's x0?",
+    )
+
+# %% [markdown]
 # ## Images
 #
-# Does the straight path make better images? We take Lecture 4's network, batches and optimiser, so
-# that equal steps are equal training time. Lecture 4's model, on the path of EDM (Karras et al.,
-# *Elucidating the Design Space of Diffusion-Based Generative Models*), is the rival. Both get the
-# same solver, or rule for a step, and ten evaluations of the network.
+# Does the straight path make better images? We train a new model of Lecture 4's kind, with the same
+# batches, optimiser and number of steps. Its loss is Lecture 4's `pixel_loss` too, which forgives
+# blacker than black; with our weight $1 / t^2$, the error in it is the velocity's. Lecture 4's own
+# model, "EDM", is the rival. All that differs is what a scheduler decides: the noise levels that
+# training visits, their weights, and the levels at which sampling stops.
 #
-# For a fair contest that solver is Lecture 4's usual one, `dpm_solver_2m_sde`, and not the straight
-# step of `trace`. It belongs to the family DPM-Solver (for diffusion probabilistic models). "2M"
-# says that it refines each guess of $x_0$ with the one before, and "SDE" (stochastic differential
-# equation) that it swaps some of the noise for fresh noise at each step.
+# Both get ten evaluations of the network, and the same solver, or rule for a step: Lecture 4's
+# usual one, `dpm_solver_2m_sde`, and not the straight step of `trace`. It belongs to the family
+# DPM-Solver (for diffusion probabilistic models). "2M" says that it refines each guess of $x_0$
+# with the one before, and "SDE" (stochastic differential equation) that it swaps some of the noise
+# for fresh noise at each step.
 #
 # The *distance* is Section 5.1's: a fixed network, `edges`, turns images into features, and we
 # compare those of generated images with those of real ones. `yardstick` sets that up. Lower is
@@ -378,9 +427,9 @@ if __name__ == "__main__":
 # The trained flow is saved as `model.pt`. `load_model` reads it back, and so does `--model`.
 
 
-# %% 08. Against Lecture 4's model
+# %% 09. Against Lecture 4's model
 class ImageFlow(ImageGenerator):
-    """A network that gives velocities. Its base class adds `draw(labels)` and `save`."""
+    """An image model on the straight path. Its base class adds `draw(labels)` and `save`."""
 
     kind = "flow_matching"
 
@@ -391,7 +440,7 @@ class ImageFlow(ImageGenerator):
     def draw_part(self, labels: Tensor, steps: int = 10) -> Tensor:
         """An image for each of the `labels` [B]. `draw` hands them over a batch at a time."""
         return generate(
-            self.network,
+            partial(velocity_from, self.network),
             FLOW,
             (len(labels), *self.shape),  # [B, C, H, W]
             num_steps=steps,
@@ -403,20 +452,28 @@ class ImageFlow(ImageGenerator):
         )
 
 
-def image_network(settings: Settings) -> UNet:
-    """Lecture 4's image network, the UNet, untrained."""
-    return UNet(settings.channels, len(settings.classes), settings.size, settings.width)
+def image_flow_loss(denoiser: Model, x0: Tensor, labels: Tensor) -> Tensor:
+    """Flow matching on clean images x0 [B, C, H, W], scored as Lecture 4 scores pixels."""
+    t = FLOW.sample_time(len(x0), device=x0.device)  # [B] uniform
+    along = per_item(t, x0)  # [B, 1, 1, 1]
+    x = (1 - along) * x0 + along * torch.randn_like(x0)  # [B, C, H, W]
+    u = velocity_from(denoiser, x, t, labels)  # [B, C, H, W]
+    x0_hat = x - along * u  # where that velocity leads: only there can we tell what is past black
+    return pixel_loss(x0_hat, x0, FLOW.loss_weight(t))
 
 
 def train_image_flow(run: Run, settings: Settings, data: ImageSet) -> ImageFlow:
-    """The UNet, trained to give the velocity on the straight path."""
-    network = image_network(settings)
-    trainer = Trainer(network.to(run.device), settings.lr, run.args.seed, precision="auto")
-    loss = MSEDSMLoss(trainer.network, FLOW, "velocity")  # Lecture 3's loss; it adds the noise
+    """A new image model, trained on the straight path."""
+    # Lecture 4's trainer, of an untrained network and a fitted Gaussian. We bring our own loss.
+    trainer, _ = prepare(settings, data, run.device, run.args.seed)
+    loss: Callable[[Tensor, Tensor], Tensor] = partial(image_flow_loss, trainer.network)
+    if settings.plain:  # a rival that was trained with --plain had Lecture 3's loss, so we do too
+        loss = MSEDSMLoss(partial(velocity_from, trainer.network), FLOW, "velocity")
+    data = data.kept_on(run.device)  # so that a GPU need not wait for each batch
 
     def batch_loss() -> Tensor:
-        images, labels = draw_batch(data, run.device)  # [B, C, H, W] and [B]
-        return loss(images, labels)
+        x0, labels = draw_batch(data, run.device, settings.batch_size, settings.flips)
+        return loss(x0, labels)
 
     trained = trainer.fit(batch_loss, run.args.steps, run.args.quiet)
     return ImageFlow(settings, trained).to(run.device)
@@ -426,7 +483,7 @@ def load_model(path: str | Path, device: torch.device | str = "cpu") -> ImageFlo
     """The flow that a run saved, ready to `draw`."""
 
     def untrained(settings: Settings) -> ImageFlow:
-        return ImageFlow(settings, image_network(settings))
+        return ImageFlow(settings, ImageModel(settings))
 
     return load_generator(path, ImageFlow.kind, untrained, device)
 
@@ -448,7 +505,7 @@ if __name__ == "__main__":
         drawn = {"EDM": by_edm, "flow": by_flow}
         contest.score(drawn)
         contest.score({f"{len(contest.real)} real images": contest.real})
-        run.show("images", sheet_of_rows("The same network on two paths", drawn))
+        run.show("images", sheet_of_rows("The same model, trained on two paths", drawn))
     run.remark(
         "After a full run the two are about level: flow matching is diffusion on another path.",
         "Give image_flow.draw steps=2. This flow has had no reflow: do two steps suffice?",

@@ -1,6 +1,7 @@
 """Consistency distillation: what the student is asked, and how it is then judged."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,10 +10,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cis6270.data import TOY_CLASSES, ImageSet
-from lecture_5.distillation import consistency_loss, draw_in, gaussian_flow_map, solve_flow
+from lecture_4.image_diffusion import GaussianDenoiser
+from lecture_5.distillation import (
+    Student,
+    consistency_loss,
+    distil,
+    gaussian_flow_map,
+    head_start,
+    load_model,
+    solve_flow,
+)
 
 NEXT_LEVEL = {80: 5, 5: 2, 2: 0.85, 0.85: 0.25, 0.25: 0}
-CLAIM = "the same, above the floor"
+CLAIM = "student / teacher at 1, above the floor"
 
 
 def flow_map(x, t, condition=None):
@@ -52,12 +62,12 @@ def untouched(stage):
     return fit
 
 
-def judged(stage, gap_at_two, *flags):
-    """The report, with distances of 50 and 30 for the teacher and 20 for the student's one step."""
-    student = off_by(stage, {80: 0.1, 0.85: gap_at_two})
+def judged(stage, gap_at_one, *flags):
+    """The report, with distances of 50 and 30 for the teacher and 15 for two of the student."""
+    student = off_by(stage, {5: gap_at_one, 0.85: 0.05})
 
     def fit(trainer, batch_loss):
-        stage.model.forward, trainer.model.forward = off_by(stage, {80: 0.4, 0.85: 0.2}), student
+        stage.model.forward, trainer.model.forward = off_by(stage, {5: 0.4, 0.85: 0.2}), student
         return trainer.model
 
     return stage.run("distillation", [stage.giving(flow_map), fit], *flags), student
@@ -108,7 +118,8 @@ def test_an_exact_image_student_has_no_loss(stage):
         assert trainer.model is not stage.model
         for ours, theirs in zip(trainer.model.parameters(), stage.model.parameters(), strict=True):
             assert torch.equal(ours, theirs) and ours.requires_grad and not theirs.requires_grad
-        for _ in range(25):
+        seen = set()
+        for _ in range(40):
             stage.model.forward.calls.clear()
             loss, trained, others = one_batch(stage, trainer, batch_loss, constant_on_paths)
             for call in others + stage.model.forward.calls:
@@ -116,6 +127,8 @@ def test_an_exact_image_student_has_no_loss(stage):
             noise = (trained.x - stage.pictures[trained.condition]) / level(trained)
             stage.assert_standard(noise[trained.condition < 10])
             assert loss < 1e-5 if others else 0.03 < loss < 0.06  # the last target is the picture
+            seen.add(level(trained))
+        assert seen == {5, 2, 0.85, 0.25}
         return untouched(stage)(trainer, batch_loss)
 
     stage.run("distillation", [stage.giving(flow_map), fit], "--steps", 9, "--samples", 2)
@@ -148,40 +161,58 @@ def test_the_gaussian_student_is_held_to_the_exact_map(stage):
 
 def test_each_distance_is_of_its_own_images(stage):
     stage.seed = 7
-    report, student = judged(stage, 0.05, "--samples", 203, "--steps", 1201)
-    close(report["distance, teacher at 1, 2, 5, 10"], [50, 30, 11, 11], rtol=1e-4)
-    close(report["distance, student at 1, 2"], [20, 15], rtol=1e-4)
+    report, student = judged(stage, 0.08, "--samples", 203, "--steps", 1201)
+    close(report["distance, teacher at 1, 2, 7"], [50, 30, 11], rtol=1e-4)
+    close(report["distance, student at 1, 2"], [18, 15], rtol=1e-4)
     close(report["distance, real images"], 10)
-    close(report["student over teacher at 2 evaluations"], 0.5, rtol=1e-4)
-    close(report[CLAIM], 0.25, rtol=1e-4)
+    close(report[CLAIM], 0.2, rtol=1e-4)
     assert {len(images) for images in stage.scored} == {203}
-    scored = student.calls[:-3], stage.model.forward.calls[:-12]  # the last calls draw the sheet
-    assert [sum(len(call.t) for call in calls) for calls in scored] == [3 * 203, 18 * 203]
+    assert [len(model.all("t")) for model in (student, stage.model.forward)] == [3 * 203, 10 * 203]
     assert [(t.seed, t.steps) for t in stage.trainers] == [(7, 1201)] * 2
 
 
 def test_the_students_second_step_has_fresh_noise_and_the_teachers_keeps_its_own(stage):
-    _, student = judged(stage, 0.05, "--samples", 50)
+    _, student = judged(stage, 0.08, "--samples", 50)
     pictures = stage.pictures[torch.arange(50) % 10]
-    for model, gap, correlation in ((student, 0.1, 0), (stage.model.forward, 0.4, 1)):
-        assert [level(call) for call in model.calls[:3]] == [80, 80, 0.85]
-        first, second = model.calls[1].x / 80, (model.calls[2].x - pictures - gap) / 0.85
+    for model, gap, correlation in ((student, 0.08, 0), (stage.model.forward, 0.4, 1)):
+        assert [level(call) for call in model.calls[:3]] == [5, 5, 0.85]
+        first = (model.calls[1].x - pictures) / 5
+        second = (model.calls[2].x - pictures - gap) / 0.85
         stage.assert_standard(first)
-        stage.assert_standard(second)
+        stage.assert_standard(second + correlation * gap / 5)  # kept noise bears the model's gap
         close((first * second).mean(), correlation, atol=0.1)
 
 
-def test_every_row_of_the_sheet_starts_from_one_noise(stage):
-    _, student = judged(stage, 0.05, "--samples", 50)
-    calls = stage.model.forward.calls[-12:] + student.calls[-3:]
-    assert [level(call) for call in calls[3:12]] == [80, 5, 5, 2, 2, 0.85, 0.85, 0.25, 0.25]
-    starts = [call.x for call in calls if level(call) == 80]
+@pytest.mark.parametrize("plain", [False, True])
+def test_every_row_of_the_sheet_has_one_head_start(plain, stage):
+    stage.use_model(plain=plain)
+    _, student = judged(stage, 0.08, "--samples", 50)
+    calls = stage.model.forward.calls + student.calls
+    assert [level(call) for call in calls[3:10]] == [5, 2, 2, 0.85, 0.85, 0.25, 0.25]
+    starts = [call.x for call in calls if level(call) == 5]
     assert len(starts) == 5 and all(torch.equal(x, starts[0]) for x in starts)
-    assert starts[0].shape == (10, 1, 8, 8)
-    stage.assert_standard(starts[0] / 80)
-    gaps = {"teacher, 1": 0.4, "teacher, 2": 0.2, "teacher, 9": 0.01}
-    for row, gap in (gaps | {"student, 1": 0.1, "student, 2": 0.05}).items():
+    gaps = {"teacher, 1": 0.4, "teacher, 2": 0.2, "teacher, 7": 0.01}
+    for row, gap in (gaps | {"student, 1": 0.08, "student, 2": 0.05}).items():
         close(stage.sheets[row], stage.pictures[:10] + gap, atol=1e-4)
+    saved = load_model(stage.out / "model.pt").gaussian
+    close(saved.means[:10], stage.pictures[:10].flatten(1), atol=1e-5)
+
+
+def test_the_head_start_has_the_mean_and_covariance_of_its_class_with_noise():
+    mixing, labels = torch.tensor([[6.0, 3, 0], [0, 4, -5], [0, 0, 2]]), torch.arange(40_000) % 2
+    points = torch.where(labels[:, None] == 1, torch.randn(40_000, 3) @ mixing + 7, 0)
+    fitted = GaussianDenoiser(D=3, classes=2)
+    fitted.fit(points, labels)
+    x = head_start(fitted, labels, (3,))
+    for label, mean, covariance in ((0, 0, 0), (1, 7, mixing.T @ mixing)):
+        close(x[labels == label].mean(dim=0), [mean] * 3, atol=0.3)
+        close(x[labels == label].T.cov(), covariance + 25 * torch.eye(3), atol=3)
+
+
+def test_no_step_is_replayed_since_its_level_changes():
+    trainer = mock.Mock(replay=True)
+    distil(mock.Mock(), None, trainer, None)
+    assert trainer.replay is False
 
 
 def test_a_student_that_gains_too_little_fails_the_run(stage):
@@ -193,12 +224,12 @@ def test_a_student_that_gains_too_little_fails_the_run(stage):
 def test_the_claim_is_made_only_of_the_toy_images_and_enough_samples(why, stage):
     stage.use_model(data="mine" if why == "other data" else None)
     report, _ = judged(stage, 0.11, "--samples", 199 if why == "few samples" else 200)
-    close(report[CLAIM], 0.55, rtol=1e-4)
+    close(report[CLAIM], 0.275, rtol=1e-4)
 
 
 def test_there_are_no_levels_for_a_third_evaluation(stage):
     with pytest.raises(ValueError, match="not for 3"):
-        draw_in(3, stage.model, torch.arange(2), None)
+        Student(stage.model.settings, stage.model).draw([0, 1], steps=3)
 
 
 def test_the_gaussian_student_trains_on_the_device(stage):
@@ -212,22 +243,23 @@ def test_a_trained_student_learns_the_gaussians_map(stage):
 
 
 def test_a_trained_student_draws_in_one_step_what_its_teacher_averages(stage):
-    """Every image is a flat 0.6 or a flat -0.6. The teacher's one step gives their mean, 0."""
-    signs = torch.tensor([0.6, -0.6]).repeat(300).view(-1, 1, 1, 1)
+    """Every image is a flat 0.3 or a flat -0.3. The teacher's one step falls far short of both."""
+    signs = torch.tensor([0.3, -0.3]).repeat(300).view(-1, 1, 1, 1)
     stage.data = ImageSet(signs.expand(-1, 1, 8, 8), torch.arange(600) // 60, TOY_CLASSES)
 
     def teacher(x, t, labels):
-        return 0.6 * (0.6 * x.sum(dim=(2, 3), keepdim=True) / t**2).tanh().expand_as(x)
+        return 0.3 * (0.3 * x.sum(dim=(2, 3), keepdim=True) / t**2).tanh().expand_as(x)
 
     def fit(trainer, batch_loss):
         del trainer.model.forward, trainer.ema.model.forward  # so that its own network answers
+        trainer.schedule.base_lrs = [1e-2] * len(trainer.schedule.base_lrs)  # it is untrained
         return stage.really(300)(trainer, batch_loss)
 
     stage.model.forward = stage.oracle(teacher)
     stage.run("distillation", [stage.giving(flow_map), fit], "--steps", 200, "--samples", 100)
-    teachers, students = stage.scored[0], stage.scored[4]
-    gaps = [(x.abs() - 0.6).abs().mean() for x in (teachers, students)]
-    assert gaps[0] > 0.5 and gaps[1] < 0.3 and 0.2 < (students > 0).float().mean() < 0.8
+    teachers, students = stage.scored[0], stage.scored[3]
+    gaps = [(x.abs() - 0.3).abs().mean() for x in (teachers, students)]
+    assert gaps[0] > 0.15 and gaps[1] < 0.1 and 0.2 < (students > 0).float().mean() < 0.8
 
 
 def test_the_small_demonstrations_by_hand(stage):

@@ -15,7 +15,17 @@ from lecture_3.exact_denoiser import exact_model, five_blobs, gaussian
 from lecture_3.noise_schedulers import EDMNoiseScheduler
 from lecture_3.ode_solvers import SOLVERS
 from lecture_3.sampling import generate, sample
-from lecture_5.flow_matching import FLOW, FlowNoiseScheduler, bend, loss_floor, pair_loss
+from lecture_4.helpers.image_settings import Settings
+from lecture_4.image_diffusion import ImageModel
+from lecture_5.flow_matching import (
+    FLOW,
+    FlowNoiseScheduler,
+    bend,
+    image_flow_loss,
+    loss_floor,
+    pair_loss,
+    velocity_from,
+)
 
 TOP = torch.tensor([0.0, 1.7])  # the centre of the first blob
 
@@ -131,14 +141,43 @@ def test_reflow_trains_on_the_first_models_own_pairs(stage):
     close(report["mean log p of real points"], -1.52, atol=0.05)  # minus the entropy
 
 
-def test_images_are_trained_and_sampled_as_velocities_of_their_own_class(stage):
-    flow = stage.oracle(lambda x, t, labels: (x - stage.pictures[labels] - 0.2) / t)
+@given(st.floats(0.01, 0.99), st.floats(-3, 3))
+def test_a_denoiser_of_edms_path_gives_the_straight_paths_velocity(t, x):
+    denoiser = exact_model(gaussian(), EDMNoiseScheduler())
+    u = velocity_from(denoiser, torch.tensor([[x]]).double(), torch.tensor([t]).double())
+    close(u, (t - (1 - t) / 4) * x / ((1 - t) ** 2 / 4 + t**2), atol=1e-5)  # covariance / variance
+
+
+def test_the_velocity_at_pure_noise_points_away_from_the_mean():
+    denoiser = exact_model(gaussian(1, 0.5), EDMNoiseScheduler())
+    close(velocity_from(denoiser, torch.tensor([[3.0]]), torch.ones(1)), 3 - 1, atol=0.01)
+
+
+@pytest.mark.parametrize("answer, error", [(-0.8, 0.2), (-1.5, 0)])
+def test_the_image_loss_is_the_velocitys_error_but_not_past_black(answer, error, monkeypatch):
+    monkeypatch.setattr(FlowNoiseScheduler, "sample_time", lambda *_, **__: torch.full([3], 0.25))
+    loss = image_flow_loss(lambda x, t, _: 0 * x + answer, -torch.ones(3, 1, 2, 2), None)
+    close(loss, math.hypot(error / 0.25, 0.01), rtol=1e-4)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_images_are_trained_as_their_rival_and_sampled_in_their_own_class(plain, stage):
+    stage.use_model(plain=plain, batch_size=50)
+    flow = stage.oracle(lambda x, sigma, labels: stage.pictures[labels] + 0.2)
 
     def fit(trainer, batch_loss):
         zero = stage.oracle(still)
-        close(stage.losses(trainer, batch_loss, zero, 5).mean(), 1 + 1 / 12, rtol=0.04)
-        x, t, labels = zero.all("x"), zero.all("t").view(-1, 1, 1, 1), zero.all("condition")
-        stage.assert_standard(((x - (1 - t) * stage.pictures[labels]) / t)[labels < 10])
+        stage.losses(trainer, batch_loss, zero, 20)
+        x, sigma, labels = zero.all("x"), zero.all("t"), zero.all("condition")
+        assert len(x) == 20 * 50 and trainer.model.settings.plain == plain
+        noise = (x - stage.pictures[labels]) / sigma.view(-1, 1, 1, 1)
+        stage.assert_standard(noise[labels < 10])
+        quartiles = (sigma / (1 + sigma)).quantile(torch.tensor([0.25, 0.5, 0.75]))
+        close(quartiles, [0.25, 0.5, 0.75], atol=0.06)
+        far = stage.oracle(lambda x, sigma, _: 0 * x + 20)
+        loss = stage.losses(trainer, batch_loss, far, 1)
+        t = far.all("t") / (1 + far.all("t"))
+        close(loss, ((20 / t) ** (2 if plain else 1)).mean(), rtol=0.02)  # the error in u is 20 / t
         return flow
 
     stage.seed, fits = 7, [stage.giving(still), stage.giving(still), fit]
@@ -151,9 +190,15 @@ def test_images_are_trained_and_sampled_as_velocities_of_their_own_class(stage):
 
 
 def test_the_flows_images_are_clipped_to_their_range(stage):
-    too_bright = stage.giving(stage.oracle(lambda x, t, labels: (x - 3) / t))
+    too_bright = stage.giving(stage.oracle(lambda x, sigma, labels: 0 * x + 3))
     stage.run("flow_matching", [stage.giving(still)] * 2 + [too_bright], "--samples", 2)
     close(stage.sheets["flow"], [1] * 128)
+
+
+def test_the_image_loss_never_waits_for_its_device():
+    model = ImageModel(Settings(size=8, width=8)).to("meta")  # which has no values to read
+    x0, labels = torch.zeros(2, 1, 8, 8, device="meta"), torch.zeros(2, device="meta").long()
+    assert image_flow_loss(model, x0, labels).is_meta
 
 
 def test_the_points_network_trains_on_the_device(stage):

@@ -70,7 +70,7 @@ def test_a_generator_draws_as_it_did_with_neither_teacher_nor_data(kind, teacher
 @pytest.fixture
 def flow(teacher):
     settings = Settings(str(teacher.parent / "old.npz"), 10, 3, ("cat", "dog"), 8)
-    model = flow_matching.ImageFlow(settings, flow_matching.image_network(settings))
+    model = flow_matching.ImageFlow(settings, ImageModel(settings))
     model.save(make_run(teacher.parent / "flow"))
     return teacher.parent
 
