@@ -20,6 +20,7 @@ python lecture_5/inverse_problems.py --image mine.png --mask hole.png
 # %% 01. Setup
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
 
@@ -47,6 +48,7 @@ from lecture_3.noise_schedulers import (
 )
 from lecture_3.ode_solvers import dpm_solver_2m_sde
 from lecture_3.sampling import generate, sample
+from lecture_4.guidance import classifier_free
 from lecture_4.helpers.image_runs import add_checkpoint_flag
 from lecture_4.helpers.wrappers import bound_to, gradients_at, widened
 from lecture_4.image_diffusion import SCHEDULER, shared_model
@@ -482,34 +484,63 @@ if __name__ == "__main__":
 # %% [markdown]
 # ## Completing an image
 #
-# The same two methods, around Lecture 4's model, which is told no class. Filling in a hidden part
-# is called *inpainting*; undoing a shrinking is enlarging, or *super-resolution*. We report the
-# root mean square (RMS) of the gap to the true image, though the truth is only one good answer.
+# The same two methods, around Lecture 4's model. Filling in a hidden part is called *inpainting*;
+# undoing a shrinking is enlarging, or *super-resolution*. We report the root mean square (RMS) of
+# the gap to the true image, though the truth is only one good answer.
+#
+# We tell the model each drawing's class, as one tells a photo editor what to paint in. That leaves
+# it to find the place, the size and the tilt. One more row shows guidance without that help.
+#
+# Guidance's $s$ stands for our doubt about a pixel. Lecture 4's Gaussian guess missed a pixel by
+# about 0.4, so we take $s = 0.4$. That pulls harder than the $s = 1$ of our points.
 #
 # Pixels run from -1 (black) to 1 (white). `SCHEDULER` is the image model's scheduler: EDM's path
 # again, with a range of noise levels of its own.
 
 
 # %% 10. Inpainting and enlarging
+IMAGE_METHODS: dict[str, Callable] = {
+    "replacement": replacement,
+    "guidance": partial(posterior_guidance, spread=0.4),
+}
+
+
+def solve(
+    method: Callable, model: Model, y: Tensor, project: Projection, labels: Tensor, steps: int
+) -> Tensor:
+    """An image for each of the `labels` [B], which fits its observation in y [B or 1, C, H, W]."""
+    conditioned = method(model, y, project, SCHEDULER)
+    return generate(
+        conditioned,
+        SCHEDULER,
+        (len(labels), *y.shape[1:]),
+        num_steps=steps,
+        solver=dpm_solver_2m_sde,
+        condition=labels,
+        device=y.device,
+        clip=1.0,  # the model clips its own estimate, but a correction can push it out again
+    )
+
+
 if __name__ == "__main__":
     run.section("Images")
     model = shared_model(run)  # Lecture 4's model: loaded, or trained now if none is saved
     images, labels = examples(run, model)  # [10, C, H, W] and [10]
-    tasks = {"inpainting": (images[0:1], keep_top), "4 x enlarging": (images[3:4], block_average)}
-    # `clip` cuts every estimate of x0 to the range of a pixel. The noisy states are left alone.
-    draw = partial(generate, solver=dpm_solver_2m_sde, device=run.device, clip=1.0)
-    rows = {}
-    for task, (truth, project) in tasks.items():
-        observation = project(truth)  # [1, C, H, W] y: all that the methods are shown
-        for name, method in METHODS.items():
-            conditioned = method(model, observation, project, SCHEDULER)
-            answers = draw(conditioned, SCHEDULER, (7, *model.shape), run.args.steps)
-            run.report({f"RMS error, {task} by {name}": rms(answers - truth)})
-            rows[task, name] = torch.cat([truth, observation, answers])  # [9, C, H, W]
+    no_labels = torch.full_like(labels, model.any_class)  # [10] the label that means "any"
+    ways = {name: (method, labels) for name, method in IMAGE_METHODS.items()}
+    ways["guidance, no label"] = (IMAGE_METHODS["guidance"], no_labels)
+    rows = {"truth": images}
+    for task, project in {"inpainting": keep_top, "4 x enlarging": block_average}.items():
+        observations = project(images)  # [10, C, H, W] y: all that the methods see of the images
+        rows[f"{task}\nobserved"] = observations
+        for name, (method, told) in ways.items():
+            answers = solve(method, model, observations, project, told, run.args.steps)
+            run.report({f"RMS error, {task} by {name}": rms(answers - images)})
+            rows[f"{task}\n{name}"] = answers  # [10, C, H, W]
     run.show("completions", figures.completions(rows))
     run.remark(
-        "Every sample agrees with what was observed, but many are no drawing of any class: both "
-        "methods are approximate, and so is the small model.",
+        "Guidance finds a whole drawing that fits. Replacement fits too, but more often bends the "
+        "shape to do so. With no label, the hidden half may belong to another class.",
         "In keep_top, keep 0.3 of the height. Do the samples stray further?",
     )
 
@@ -523,30 +554,34 @@ if __name__ == "__main__":
 # So in place of `generate` we call `sample`, which carries a given state through given levels, up
 # or down. We also change the solver, to `sample`'s default, DDIM (denoising diffusion implicit
 # models). It draws no random numbers, so coming down with the old label undoes the way up.
+#
+# The state still shows the old shape, and a new label alone is often too weak to overrule it. So
+# we strengthen the label by classifier-free guidance (Section 4.1).
 
 # %% 11. Noising against inversion
 if __name__ == "__main__":
     run.section("Editing")
-    top = 4.0  # the sigma at which we turn: most classes can change, and some layout stays
-    # This scheduler only lists the levels. Its path is SCHEDULER's: a = 1, and the time is sigma.
-    down = EDMNoiseScheduler(sigma_max=top).timesteps(run.args.steps)  # from `top` to 0
+    top = 3.0  # the sigma at which we turn: the class can change, and some layout stays
+    down = replace(SCHEDULER, sigma_max=top).timesteps(run.args.steps)  # from `top` to 0
     up = down[:-1].flip(0)  # the same levels, rising. No step can start from sigma = 0
     new_labels = (labels + 1) % max(1, len(model.settings.classes))  # each asks for the next class
+    insistent = classifier_free(model, scale=3)
+    carry = partial(sample, clip=1.0)  # that guidance can push an estimate past black or white
 
-    inverted = sample(model, SCHEDULER, images, up, condition=labels)  # [10, C, H, W]
+    inverted = carry(model, SCHEDULER, images, up, condition=labels)  # [10, C, H, W]
     noised = images + top * torch.randn_like(images)  # [10, C, H, W]
     edits = {
-        "inverted, same label": sample(model, SCHEDULER, inverted, down, condition=labels),
-        "inverted, new label": sample(model, SCHEDULER, inverted, down, condition=new_labels),
-        "noised, new label": sample(model, SCHEDULER, noised, down, condition=new_labels),
+        "inverted, same label": carry(model, SCHEDULER, inverted, down, condition=labels),
+        "inverted, new label": carry(insistent, SCHEDULER, inverted, down, condition=new_labels),
+        "noised, new label": carry(insistent, SCHEDULER, noised, down, condition=new_labels),
     }
     for name, edited in edits.items():
         run.report({f"RMS change, {name}": rms(edited - images)})
     run.show("editing", figures.editing(images, edits, new_labels, model.settings.classes, top))
     run.remark(
-        "The old label brings the image back. With a new one, inversion changes less than noising, "
-        "and sometimes too little: the old shape survives.",
-        "Turn at top = 1.0. Does the new label still get its way?",
+        "The old label brings the image back, and a new one changes its class. Inversion keeps "
+        "more of the old drawing than noising does.",
+        "Turn at top = 1.0, or set the scale to 1. Does the new label still get its way?",
     )
 
 # %% [markdown]
@@ -569,13 +604,8 @@ def complete(
     def keep_known(x: Tensor) -> Tensor:
         return x * is_kept
 
-    conditioned = method(model, y, keep_known, SCHEDULER)
     labels = torch.full([7], label, device=y.device)  # [7] the number after the last class is "any"
-    shape = (7, *model.shape)
-    solver = dpm_solver_2m_sde
-    return generate(
-        conditioned, SCHEDULER, shape, steps, solver, condition=labels, device=y.device, clip=1.0
-    )
+    return solve(method, model, y, keep_known, labels, steps)
 
 
 if __name__ == "__main__":
@@ -583,7 +613,7 @@ if __name__ == "__main__":
     if run.args.image:
         known, is_kept, label = own_problem(run, model)  # `known` is our y
         completions = {}
-        for name, method in METHODS.items():
+        for name, method in IMAGE_METHODS.items():
             completions[name] = complete(method, model, known, is_kept, label, run.args.steps)
         save_completions(run, known, completions)  # as files, and as a figure
     else:

@@ -19,16 +19,15 @@ import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cis6270.checkpoints import Checkpoint
 from cis6270.data import ImageSet, image_source
 from cis6270.runner import Count, Run, lecture_parser
 from cis6270.tensors import in_parts
-from cis6270.training import Trainer
 from lecture_3.dsm_loss import MSEDSMLoss
 from lecture_3.exact_denoiser import Model
 from lecture_3.noise_schedulers import EDMNoiseScheduler
@@ -36,9 +35,11 @@ from lecture_3.ode_solvers import dpm_solver_2m_sde
 from lecture_3.preconditioning import EDMPreconditioner
 from lecture_3.sampling import generate
 from lecture_4.conditional_unet import sinusoidal_embedding, softmax_attention
+from lecture_4.helpers.image_settings import Settings, trainer_for
 from lecture_5.helpers.comparison import Comparison, sheet_of_rows, show_saved
-from lecture_5.helpers.generators import ImageGenerator, load_generator
-from lecture_5.helpers.saved_models import add_model_flag, take_folder
+from lecture_5.helpers.generators import ImageGenerator
+from lecture_5.helpers.latent_settings import LatentSettings, saved_latent_settings
+from lecture_5.helpers.saved_models import add_model_flag, rebuild_model, take_folder
 from lecture_5.helpers.training_data import add_data_flag, check_data_flag
 
 NextBatch = Callable[[], tuple[Tensor, Tensor]]  # each call draws training data, and its labels
@@ -106,61 +107,74 @@ if __name__ == "__main__":
 #
 # A network can do better with the same 64 numbers. We pad $28 \times 28$ pixels to $32 \times 32$,
 # and three convolutions of stride 2 halve that to a grid of $4 \times 4$ places, with 4 numbers at
-# each. The numbers of one place are a **token**, and from here on an image is a list of $N = 16$
-# tokens. The decoder doubles the grid three times. Both are trained together, on the squared error
-# of the rebuilt image.
+# each. The decoder doubles the grid three times.
+#
+# A transformer reads a list, so we cut the grid into *patches* of $2 \times 2$ places. The numbers
+# of one patch are a **token**, and from here on an image is a list of $N = 4$ tokens of $C = 16$
+# numbers. Fewer tokens cost less, which pays for a wider transformer and larger batches.
+#
+# Both halves are trained together, on the error of the rebuilt image. We measure it by Lecture 4's
+# `pixel_loss`, for which blacker than black is no error. So the decoder need not hit -1 exactly,
+# and once its answer is clipped the background is a clean black.
 
 
 # %% 03. The autoencoder
 class Autoencoder(nn.Module):
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, width: int = 24, patch: int = 2) -> None:
         super().__init__()
-        # The shapes are those for an image of 32 x 32. SiLU is a smooth ReLU.
+        self.patch = patch
+        # The shapes are for an image of 32 x 32, and the usual width. SiLU is a smooth ReLU.
         self.encoder = nn.Sequential(
-            nn.Conv2d(channels, 16, kernel_size=4, stride=2, padding=1),  # [B, 16, 16, 16]
+            nn.Conv2d(channels, width, kernel_size=4, stride=2, padding=1),  # [B, 24, 16, 16]
             nn.SiLU(),
-            nn.Conv2d(16, 32, kernel_size=4, stride=2, padding=1),  # [B, 32, 8, 8]
+            nn.Conv2d(width, 2 * width, kernel_size=4, stride=2, padding=1),  # [B, 48, 8, 8]
             nn.SiLU(),
-            nn.Conv2d(32, 64, kernel_size=4, stride=2, padding=1),  # [B, 64, 4, 4]
+            nn.Conv2d(2 * width, 4 * width, kernel_size=4, stride=2, padding=1),  # [B, 96, 4, 4]
             nn.SiLU(),
-            nn.Conv2d(64, 4, kernel_size=3, padding=1),  # [B, 4, 4, 4]
+            nn.Conv2d(4 * width, 4, kernel_size=3, padding=1),  # [B, 4, 4, 4]
         )
         self.decoder = nn.Sequential(
-            nn.Conv2d(4, 64, kernel_size=3, padding=1),  # [B, 64, 4, 4]
+            nn.Conv2d(4, 4 * width, kernel_size=3, padding=1),  # [B, 96, 4, 4]
             nn.SiLU(),
-            nn.Conv2d(64, 64, kernel_size=3, padding=1),  # [B, 64, 4, 4]
+            nn.Conv2d(4 * width, 4 * width, kernel_size=3, padding=1),  # [B, 96, 4, 4]
             nn.SiLU(),
-            nn.ConvTranspose2d(64, 32, kernel_size=4, stride=2, padding=1),  # [B, 32, 8, 8]
+            nn.ConvTranspose2d(4 * width, 2 * width, 4, stride=2, padding=1),  # [B, 48, 8, 8]
             nn.SiLU(),
-            nn.ConvTranspose2d(32, 16, kernel_size=4, stride=2, padding=1),  # [B, 16, 16, 16]
+            nn.ConvTranspose2d(2 * width, width, 4, stride=2, padding=1),  # [B, 24, 16, 16]
             nn.SiLU(),
-            nn.Conv2d(16, 4 * channels, kernel_size=3, padding=1),  # [B, 4 channels, 16, 16]
+            nn.Conv2d(width, 4 * channels, kernel_size=3, padding=1),  # [B, 4 channels, 16, 16]
             nn.PixelShuffle(2),  # [B, channels, 32, 32] four channels become 2 x 2 pixels
         )
         # The same numbers, laid out in memory in the order that makes convolutions quicker.
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    def patches_across(self, size: int) -> int:
+        """How many tokens span a side of `size` pixels. Three halvings make a place 8 wide."""
+        return math.ceil(size / (8 * self.patch))
+
     def encode(self, images: Tensor) -> Tensor:
-        """Tokens [B, N, 4] of square images, whose side is padded to a multiple of 8."""
+        """Tokens [B, N, C] of square images, whose side is padded to a whole number of patches."""
         size = images.shape[-1]
-        side = math.ceil(size / 8)  # of the grid of tokens: three halvings divide by 8
-        extra = 8 * side - size
+        side = self.patches_across(size)  # 2 for the drawings
+        extra = 8 * self.patch * side - size
         padded = F.pad(images, (0, extra, 0, extra), value=-1)  # black, to the right and below
-        grid = self.encoder(padded)  # [B, 4, side, side]
-        listed = grid.flatten(2)  # [B, 4, N] row after row
-        return listed.transpose(1, 2)  # [B, N, 4]
+        grid = self.encoder(padded)  # [B, 4, patch side, patch side]
+        patches = F.pixel_unshuffle(grid, self.patch)  # [B, C, side, side] places become channels
+        listed = patches.flatten(2)  # [B, C, N] row after row
+        return listed.transpose(1, 2)  # [B, N, C]
 
     def decode(self, tokens: Tensor, size: int) -> Tensor:
-        """Images of size x size pixels, from their tokens [B, N, 4]."""
-        side = math.ceil(size / 8)
-        listed = tokens.transpose(1, 2)  # [B, 4, N]
-        grid = listed.unflatten(2, (side, side))  # [B, 4, side, side]
-        padded = self.decoder(grid)  # [B, channels, 8 side, 8 side]
+        """Images of size x size pixels, from their tokens [B, N, C]. They are not yet clipped."""
+        side = self.patches_across(size)
+        listed = tokens.transpose(1, 2)  # [B, C, N]
+        patches = listed.unflatten(2, (side, side))  # [B, C, side, side]
+        grid = F.pixel_shuffle(patches, self.patch)  # [B, 4, patch side, patch side]
+        padded = self.decoder(grid)  # [B, channels, H, W] with the padding still on
         return padded[:, :, :size, :size]
 
     def forward(self, images: Tensor) -> Tensor:
         """The images, rebuilt from their latents."""
-        latents = self.encode(images)  # [B, N, 4]
+        latents = self.encode(images)  # [B, N, C]
         if self.training:
             # Sampled latents will be a little off. Noise of a tenth of their size teaches the
             # decoder to forgive that.
@@ -168,14 +182,18 @@ class Autoencoder(nn.Module):
         return self.decode(latents, images.shape[-1])
 
 
-def train_autoencoder(run: Run, channels: int, next_batch: NextBatch) -> Autoencoder:
-    """A trained autoencoder. It is in evaluation mode, so it adds no noise to its latents."""
-    network = Autoencoder(channels).to(run.device)  # below, `trainer.network` is this network
-    trainer = Trainer(network, lr=5e-3, seed=run.args.seed)  # the course's usual rate
+def train_autoencoder(run: Run, network: Autoencoder, next_batch: NextBatch) -> Autoencoder:
+    """The autoencoder, trained. It is in evaluation mode, so it adds no noise to its latents."""
+    from lecture_4.image_diffusion import pixel_loss  # here, for the same reason as in cell 01
+
+    # Lecture 4's trainer. Below, `trainer.network` is our network.
+    trainer = trainer_for(network.to(run.device), Settings(lr=1e-2), run.args.seed, "auto")
 
     def batch_loss() -> Tensor:
         images, _ = next_batch()  # [B, channels, H, W]; an autoencoder needs no labels
-        return F.mse_loss(trainer.network(images), images)
+        rebuilt = trainer.network(images)  # [B, channels, H, W]
+        equal_weights = images.new_ones(len(images))  # [B] there are no noise levels to weigh
+        return pixel_loss(rebuilt, images, equal_weights)
 
     # `fit` takes an optimiser step on each batch_loss(). It returns a frozen copy of the network,
     # in evaluation mode, whose weights are an average over the recent steps.
@@ -185,11 +203,11 @@ def train_autoencoder(run: Run, channels: int, next_batch: NextBatch) -> Autoenc
 if __name__ == "__main__":
     run.section("Through an untrained autoencoder")
     untrained = Autoencoder(channels=1).requires_grad_(False)
-    raw = untrained.encode(drawings[:32])  # [32, 16, 4]
+    raw = untrained.encode(drawings[:32])  # [32, 4, 16]
     run.report({"shape of the latents": list(raw.shape)})
     run.report({"shape of the decoded images": list(untrained.decode(raw, 28).shape)})
     run.remark(
-        "An image is now 16 tokens of 4 numbers: 64 numbers, in place of 784.",
+        "An image is now 4 tokens of 16 numbers: 64 numbers, in place of 784.",
         "Encode torch.zeros(1, 1, 64, 64). How many tokens does a larger image get?",
     )
 
@@ -217,11 +235,12 @@ def latent_scaling(latents: Tensor) -> tuple[Tensor, Tensor]:
 
 
 if __name__ == "__main__":
-    run.section("The untrained encoder's four channels")
-    raw_shift, raw_scale = latent_scaling(raw)  # [4] each
-    standard = (raw - raw_shift) / raw_scale  # [32, 16, 4]
+    run.section("The untrained encoder's first four channels")
+    raw_shift, raw_scale = latent_scaling(raw)  # [16] each
+    standard = (raw - raw_shift) / raw_scale  # [32, 4, 16]
     _, new_scale = latent_scaling(standard)
-    run.report({"scale of the raw latents": raw_scale, "scale once standardised": new_scale})
+    run.report({"scale of the raw latents": raw_scale[:4]})
+    run.report({"scale once standardised": new_scale[:4]})
     run.remark(
         "These raw latents are so small that noise of sigma = 0.1 would already drown them.",
         "Multiply raw by 1000 first. Does `standard` change?",
@@ -240,7 +259,7 @@ if __name__ == "__main__":
 # from growing with $d$. We run four attentions side by side, called *heads*, each on a quarter of
 # the channels, so that a token can look for four things at once.
 #
-# Inside the transformer a token is widened from the latents' $C = 4$ channels to 64, its `width`.
+# Inside the transformer a token is widened from the latents' $C = 16$ channels to 96, its `width`.
 
 # %% 05. Attention, in four heads
 HEADS = 4
@@ -436,13 +455,13 @@ class Transformer(nn.Module):
 
 if __name__ == "__main__":
     run.section("A transformer for our latents")
-    dit = Transformer(tokens=16, channels=4, classes=10)
+    dit = Transformer(tokens=4, channels=16, classes=10, width=96)
     answer = dit(standard, t=torch.zeros(len(standard)))
     run.report({"shape of its output": list(answer.shape)})
     run.report({"its parameters": sum(weight.numel() for weight in dit.parameters())})
     run.remark(
         "Tokens go in, and tokens of the same shape come out, as a denoiser's must.",
-        "Double the depth to 6, or the width to 128. Which adds more parameters?",
+        "Double the depth to 6, or the width to 192. Which adds more parameters?",
     )
 
 # %% [markdown]
@@ -464,14 +483,15 @@ if __name__ == "__main__":
 # %% 09. Training and sampling
 # sigma_data is the standard deviation of the clean data, which for standard latents is 1.
 # Training draws log sigma from a normal of mean P_mean, so at 0 its levels centre on 1 too.
-# Sampling's lowest level is sigma_min: the decoder has learned to forgive more noise than that.
-LATENT_SCHEDULER = EDMNoiseScheduler(sigma_min=0.02, sigma_data=1.0, P_mean=0.0)
+# Sampling keeps to the levels that training visits, from sigma_max down to sigma_min: the decoder
+# has learned to forgive more noise than that. As in Lecture 4, rho sets their spacing.
+LATENT_SCHEDULER = EDMNoiseScheduler(sigma_min=0.05, sigma_max=20, rho=5, sigma_data=1, P_mean=0)
 
 
 def train_denoiser(run: Run, transformer: Transformer, next_batch: NextBatch) -> Model:
     """Make the transformer a denoiser of the standard latents that `next_batch` draws."""
     denoiser = EDMPreconditioner(transformer, LATENT_SCHEDULER.sigma_data).to(run.device)
-    trainer = Trainer(denoiser, lr=1e-2, seed=run.args.seed)  # twice the course's usual rate
+    trainer = trainer_for(denoiser, Settings(lr=7e-3), run.args.seed, "auto")
     loss = MSEDSMLoss(trainer.network, LATENT_SCHEDULER)
 
     def batch_loss() -> Tensor:
@@ -497,7 +517,7 @@ def draw_latents(denoiser: Model, shape: tuple[int, ...], labels: Tensor) -> Ten
 if __name__ == "__main__":
     run.section("Sampling with the untrained transformer")
     beginner = EDMPreconditioner(dit, LATENT_SCHEDULER.sigma_data)
-    sampled = draw_latents(beginner, (16, 4), labels=torch.tensor([3, 7]))
+    sampled = draw_latents(beginner, (4, 16), labels=torch.tensor([3, 7]))
     run.report({"shape of the sampled latents": list(sampled.shape)})
     run.remark(
         "All ten steps work on 64 numbers for each image. No pixel appears until we decode.",
@@ -522,8 +542,9 @@ if __name__ == "__main__":
 
 # %% 10. Against pixel diffusion
 def rebuild(coder: Autoencoder, images: Tensor, device: torch.device) -> Tensor:
-    """The images, encoded and decoded, 500 at a time."""
-    return in_parts(lambda part: coder(part.to(device)), images, 500)
+    """The images, encoded, decoded and clipped, 500 at a time."""
+    rebuilt = in_parts(lambda part: coder(part.to(device)), images, 500)
+    return rebuilt.clamp(-1, 1)
 
 
 class LatentModel(ImageGenerator):
@@ -533,14 +554,16 @@ class LatentModel(ImageGenerator):
     shift: Tensor
     scale: Tensor
 
-    def __init__(self, settings: Any, coder: Autoencoder, denoiser: Model, tokens: int) -> None:
-        super().__init__(settings)  # Lecture 4's: the images' size, channels and classes
+    def __init__(
+        self, settings: LatentSettings, coder: Autoencoder, denoiser: Model, N: int, C: int
+    ) -> None:
+        super().__init__(settings)  # the images' size, channels and classes; the networks' sizes
         self.coder = coder
         self.denoiser = denoiser
-        self.latent_shape = (tokens, 4)  # (N, C)
+        self.latent_shape = (N, C)
         # A buffer is saved with the weights, but is not trained.
-        self.register_buffer("shift", torch.zeros(4))  # [C]
-        self.register_buffer("scale", torch.ones(4))  # [C]
+        self.register_buffer("shift", torch.zeros(C))
+        self.register_buffer("scale", torch.ones(C))
 
     def draw_part(self, labels: Tensor) -> Tensor:
         """An image for each of the `labels` [B]. `draw` hands them over a batch at a time."""
@@ -551,7 +574,7 @@ class LatentModel(ImageGenerator):
 
 
 def latent_generator(
-    run: Run, settings: Any, coder: Autoencoder, data: ImageSet, draw_batch: Callable[..., Any]
+    run: Run, settings: LatentSettings, coder: Autoencoder, data: ImageSet, draw_batch: Callable
 ) -> LatentModel:
     """Train a DiT on the data's latents, and join it to the autoencoder.
 
@@ -564,11 +587,12 @@ def latent_generator(
     latent_data = ImageSet((latents - shift) / scale, data.labels, data.classes)
 
     _, N, C = latents.shape
-    transformer = Transformer(N, C, len(data.classes))
-    latent_batches = partial(draw_batch, latent_data, run.device)  # of Lecture 4's size, 96
+    transformer = Transformer(N, C, len(data.classes), settings.token_width, settings.depth)
+    # Latents are cheap, so a batch can be twice Lecture 4's.
+    latent_batches = partial(draw_batch, latent_data.kept_on(run.device), run.device, size=128)
     denoiser = train_denoiser(run, transformer, latent_batches)
 
-    model = LatentModel(settings, coder, denoiser, tokens=N)
+    model = LatentModel(settings, coder, denoiser, N, C)
     model.shift = shift
     model.scale = scale
     return model.to(run.device)
@@ -577,13 +601,16 @@ def latent_generator(
 def load_model(path: str | Path, device: torch.device | str = "cpu") -> LatentModel:
     """The model that a run saved, ready to `draw`."""
 
-    def untrained(settings: Any) -> LatentModel:
-        N = math.ceil(settings.size / 8) ** 2  # the tokens of one image
-        transformer = Transformer(N, 4, len(settings.classes))
+    def untrained(saved: Checkpoint) -> LatentModel:
+        settings = saved_latent_settings(saved)
+        coder = Autoencoder(settings.channels, settings.coder_width, settings.patch)
+        N = coder.patches_across(settings.size) ** 2  # the tokens of one image
+        C = 4 * settings.patch**2  # and the numbers of one token
+        transformer = Transformer(N, C, len(settings.classes), settings.token_width, settings.depth)
         denoiser = EDMPreconditioner(transformer, LATENT_SCHEDULER.sigma_data)
-        return LatentModel(settings, Autoencoder(settings.channels), denoiser, tokens=N)
+        return LatentModel(settings, coder, denoiser, N, C)
 
-    return load_generator(path, LatentModel.kind, untrained, device)
+    return rebuild_model(path, LatentModel.kind, untrained, device)
 
 
 if __name__ == "__main__":
@@ -593,13 +620,15 @@ if __name__ == "__main__":
     else:
         pixel_model = shared_model(run)  # Lecture 4's model: loaded, or trained if none is saved
         contest = Comparison(run, pixel_model, yardstick)  # the same labels, data and distance
+        settings = LatentSettings(**vars(contest.settings))  # the rival's, and our networks' sizes
 
-        image_batches = partial(draw_batch, contest.data, run.device, size=32)  # 32 to a batch
-        autoencoder = train_autoencoder(run, pixel_model.settings.channels, image_batches)
+        autoencoder = Autoencoder(settings.channels, settings.coder_width, settings.patch)
+        image_batches = partial(draw_batch, contest.data.kept_on(run.device), run.device, size=48)
+        autoencoder = train_autoencoder(run, autoencoder, image_batches)
         rebuilt = rebuild(autoencoder, contest.real, run.device)
         run.report({"squared error of the learned autoencoder": F.mse_loss(rebuilt, contest.real)})
 
-        model = latent_generator(run, contest.settings, autoencoder, contest.data, draw_batch)
+        model = latent_generator(run, settings, autoencoder, contest.data, draw_batch)
         model.save(run)
         rows = {
             "real": contest.real,
@@ -610,8 +639,8 @@ if __name__ == "__main__":
         contest.score(rows)
         run.show("samples", sheet_of_rows("Through the latent space, and without it", rows))
     run.remark(
-        "After a full run latents are the quicker, and pixels the better. Much of the gap is "
-        "already there in the rebuilt row, before any diffusion.",
+        "After a full run latents are the quicker, and here no worse than pixels. The rebuilt row "
+        "shows the best that they can do: no sample is sharper than the decoder can draw.",
         "Compare this autoencoder's squared error with the linear one's, also from 64 numbers.",
     )
     run.finish()

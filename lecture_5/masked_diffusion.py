@@ -352,7 +352,7 @@ class TokenModel(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         V = len(SYMBOLS)
         # `position` is one of the transformer's weights, and tells us which device they are on.
-        device = self.transformer.position.device  # strings stay on the CPU
+        device = self.transformer.position.device  # the strings may be elsewhere
         symbols = torch.where(tokens == MASK, V, tokens)  # [B, L] the mask becomes symbol V
         one_hot = F.one_hot(symbols, V + 1).float().to(device)  # [B, L, V + 1]
         no_time = torch.zeros(1, device=device)  # the transformer asks for one, so always say 0
@@ -397,25 +397,28 @@ if __name__ == "__main__":
 def string_bounds(model: Predictor, tokens: Tensor) -> Tensor:
     """An estimate of each string's bound, [B], for clean strings `tokens` [B, L]."""
     B = len(tokens)
-    offset = torch.rand(())  # one random number moves the whole comb of times
-    comb = (torch.arange(B) + offset) / B  # [B] one point in each of B equal stretches of [0, 1)
+    device = tokens.device
+    offset = torch.rand((), device=device)  # one random number moves the whole comb of times
+    teeth = torch.arange(B, device=device)  # [B]
+    comb = (teeth + offset) / B  # [B] one point in each of B equal stretches of [0, 1)
     t = 1 - 0.99 * comb  # [B] evenly from 1 down to 0.01; which way they run does not matter
-    noisy = absorb(tokens, t, torch.rand(tokens.shape))  # [B, L]
+    noisy = absorb(tokens, t, torch.rand(tokens.shape, device=device))  # [B, L]
     logits = model(noisy)  # [B, L, V]
     return bound(logits, tokens, noisy, t)
 
 
 def mean_bound(model: Predictor, language: Tensor, n: int) -> Tensor:
     """The loss: the mean bound of n strings, drawn from the valid ones, `language` [all, L]."""
-    rows = torch.randint(len(language), (n,))  # [n]
+    rows = torch.randint(len(language), (n,), device=language.device)  # [n]
     return string_bounds(model, language[rows]).mean()
 
 
 def train_predictor(run: Run, language: Tensor) -> TokenModel:
     """A `TokenModel`, trained on batches of 96 strings."""
     network = TokenModel().to(run.device)  # below, `trainer.network` is this network
-    trainer = Trainer(network, lr=1e-2, seed=run.args.seed)  # twice the course's usual rate
-    batch_loss = partial(mean_bound, trainer.network, language, n=96)
+    # Twice the course's usual rate. Every step does the same work, so a GPU may `replay` it.
+    trainer = Trainer(network, lr=1e-2, seed=run.args.seed, replay=True)
+    batch_loss = partial(mean_bound, trainer.network, language.to(run.device), n=96)
     # `fit` takes an optimiser step on each batch_loss(). It returns a frozen copy of the network,
     # in evaluation mode, whose weights are an average over the recent steps.
     return trainer.fit(batch_loss, run.args.steps, run.args.quiet)

@@ -25,13 +25,10 @@ def posteriors(cases: Mapping[str, Case]) -> plots.Figure:
     return fig
 
 
-def completions(rows: Mapping[tuple[str, str], Tensor]) -> plots.Figure:
-    """For each task and method: the truth, what was observed of it, and then the samples."""
-    sheet = torch.stack(list(rows.values()))
-    names = [f"{task}\n{method}" for task, method in rows]
-    columns = ["truth", "observed", *(f"sample {i}" for i in range(1, sheet.shape[1] - 1))]
-    title = "Every answer fits the observation, but not every one is a good drawing"
-    return plots.image_sheet(title, sheet, names, columns)
+def completions(rows: Mapping[str, Tensor]) -> plots.Figure:
+    """A column for each image: the truth, and then each task's observation over its answers."""
+    title = "Completing a half, and enlarging four times"
+    return plots.image_sheet(title, torch.stack(list(rows.values())), list(rows))
 
 
 def editing(
@@ -44,7 +41,7 @@ def editing(
     """The images over their edits; each column is headed by its new label."""
     columns = [f"to {classes[label]}" for label in labels] if classes else []
     sheet = torch.stack([images, *edits.values()])
-    title = f"Editing through σ = {sigma:g}: the old shape can outlast the new label"
+    title = f"Editing through σ = {sigma:g}"
     return plots.image_sheet(title, sheet, ["image", *edits], columns)
 
 

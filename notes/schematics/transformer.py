@@ -10,10 +10,10 @@ def draw() -> Figure:
     fig, ax = canvas("A diffusion transformer, and one branch of a block", 10, 5.2)
     green = plots.COLOURS[2]
     stages = [
-        "noisy tokens\n16 × 4",
-        "widen, and\nadd position\n16 × 64",
+        "noisy tokens\n4 × 16",
+        "widen, and\nadd position\n4 × 96",
         *["block:\nattention branch,\nMLP branch"] * 3,
-        "narrow\n16 × 4",
+        "narrow\n4 × 16",
     ]
     for i, text in enumerate(stages):
         x = 0.85 + 1.66 * i

@@ -26,6 +26,7 @@ from lecture_3.preconditioning import EDMPreconditioner
 from lecture_3.sampling import ddpm, generate, sample
 from lecture_4.guidance import classifier_free, classifier_guided
 from lecture_5.inverse_problems import (
+    IMAGE_METHODS,
     block_average,
     correlated_denoiser,
     gaussian_posterior,
@@ -358,52 +359,66 @@ def test_a_planted_fault_misses_its_check(right, wrong, check, stage, tmp_path):
 def test_a_completion_keeps_what_was_observed_and_takes_the_rest_from_the_model(stage):
     stage.model.forward = model = stage.oracle(lambda x, t, labels: 0 * x + 0.25)
     report = stage.run("inverse_problems", [], "--steps", 3, "--samples", 2)
-    for name in ("replacement", "guidance"):
-        truth, seen, *answers = stage.sheets[f"inpainting\n{name}"]
-        close(seen, torch.cat([truth[:, :4], torch.zeros(1, 4, 8)], dim=1))
-        close(
-            torch.stack(answers),
-            torch.cat([truth[:, :4], 0 * truth[:, 4:] + 0.25], 1).repeat(7, 1, 1),
-            atol=1e-6,
-        )
-        error = ((truth[:, 4:] - 0.25).square().sum() / 64).sqrt()
+    truth = stage.sheets["truth"]
+    top, hidden = truth[:, :, :4], truth[:, :, 4:]
+    blocks = truth.view(10, 2, 4, 2, 4).mean(dim=(2, 4), keepdim=True).expand(10, 2, 4, 2, 4)
+    close(stage.sheets["inpainting\nobserved"], torch.cat([top, 0 * hidden], dim=2))
+    close(stage.sheets["4 x enlarging\nobserved"], blocks, atol=1e-6)
+    for name in ("replacement", "guidance", "guidance, no label"):
+        wanted = torch.cat([top, 0 * hidden + 0.25], dim=2)
+        close(stage.sheets[f"inpainting\n{name}"], wanted, atol=1e-6)
+        error = ((hidden - 0.25).square().sum() / 640).sqrt()
         close(report[f"RMS error, inpainting by {name}"], error, rtol=1e-5)
-        truth, seen, *answers = stage.sheets[f"4 x enlarging\n{name}"]
-        blocks = truth.view(2, 4, 2, 4).mean(dim=(1, 3), keepdim=True).expand(2, 4, 2, 4)
-        close(torch.stack([seen, *answers]), blocks.repeat(8, 1, 1, 1), atol=1e-6)
-    assert [call.condition for call in model.calls[:12]] == [None] * 12  # 4 rows of 3 steps
+        close(stage.sheets[f"4 x enlarging\n{name}"], blocks, atol=1e-6)
+    told = [call.condition.tolist() for call in model.calls[:18]]  # 6 rows of 3 steps
+    assert told == ([list(range(10))] * 6 + [[10] * 10] * 3) * 2
 
 
-def test_completions_are_clipped_to_the_images_range(stage):
+def test_guidance_of_images_takes_a_pixels_deviation_to_be_four_tenths():
+    """The model's two pixels are both x_1 + x_2. At sigma = 2, sigma^2 / rho^2 = 1 + 4 / 0.16."""
+
+    def model(x, t, condition=None):
+        return x.sum(dim=1, keepdim=True).expand(-1, 2)
+
+    guided = IMAGE_METHODS["guidance"](model, FIRST, first, EDM)
+    close(guided(torch.zeros(1, 2), torch.full([1], 2.0)), [1, 26], rtol=1e-5)
+
+
+def test_completions_and_edits_are_clipped_to_the_images_range(stage):
     stage.model.forward = stage.oracle(lambda x, t, labels: 0 * x + 3)
     stage.run("inverse_problems", [], "--steps", 2, "--samples", 2)
-    close(stage.sheets["inpainting\nguidance"][2:, :, 4:], [1] * 7 * 32)
+    close(stage.sheets["inpainting\nguidance"][:, :, 4:], [1] * 10 * 32)
+    for name in ("inverted, same label", "inverted, new label", "noised, new label"):
+        close(stage.sheets[name], [1] * 10 * 64)
 
 
 def test_editing_goes_up_with_the_old_label_and_down_with_the_new(stage):
     stage.use_model(data="mine")
     labels = torch.tensor([9, 2, 4])[torch.arange(10) % 3]  # three images are repeated to ten
-    stage.data = ImageSet(torch.rand(3, 1, 8, 8) + 1, labels[:3], stage.model.settings.classes)
+    stage.pictures /= 5  # so that no guided estimate is clipped
+    stage.data = ImageSet(torch.rand(3, 1, 8, 8) / 2, labels[:3], stage.model.settings.classes)
     model, images = gaussian_classes(stage), stage.data.images[torch.arange(10) % 3]
     report = stage.run("inverse_problems", [], "--steps", 40, "--samples", 2)
-    calls, new = [c for c in model.calls if c.condition is not None], (labels + 1) % 10
-    up, *downs = calls[:39], calls[39:79], calls[79:119], calls[119:]
-    levels = [call.t[0] for call in downs[0]]
-    close([levels[0], levels[-1]], [4, 0.002])
+    calls, new = model.calls[6 * 40 :], (labels + 1) % 10
+    up, back, guided = calls[:39], calls[39:79], calls[79:]
+    levels = [call.t[0] for call in back]
+    close([levels[0], levels[-1]], [3, 0.06])
     close([call.t[0] for call in up], levels[:0:-1])
-    for leg, wanted in zip([up, *downs], (labels, labels, new, new), strict=True):
-        assert all(torch.equal(call.condition, wanted) for call in leg)
-    stage.assert_standard((downs[2][0].x - images) / 4)
-    # The flow keeps (x - picture) / sqrt(1/4 + sigma^2), to within DDIM's error.
-    kept, old, picture = 0.5 / math.hypot(0.5, 4), stage.pictures[labels], stage.pictures[new]
+    assert all(torch.equal(call.condition, labels) for call in up + back)
+    noised = guided[len(guided) // 2].x[:10]
+    stage.assert_standard((noised - images) / 3)
+    # The flow keeps (x - picture) / sqrt(1/4 + sigma^2), to within DDIM's error. Guidance at the
+    # scale 3 moves the picture three times as far from that of "any".
+    kept, old = 0.5 / math.hypot(0.5, 3), stage.pictures[labels]
+    picture = 3 * stage.pictures[new] - 2 * stage.pictures[10]
     exact = {
         "inverted, same label": images,
         "inverted, new label": images + (1 - kept) * (picture - old),
-        "noised, new label": picture + kept * (downs[2][0].x - picture),
+        "noised, new label": picture + kept * (noised - picture),
     }
     close(stage.sheets["image"], images)
     for name, wanted in exact.items():
-        close(stage.sheets[name], wanted, atol=0.25)
+        close(stage.sheets[name], wanted.clamp(-1, 1), atol=0.1)
         change = (stage.sheets[name] - images).square().mean().sqrt()
         close(report[f"RMS change, {name}"], change, rtol=1e-5)
 

@@ -5,17 +5,23 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import close
+from helpers import close, make_run
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from cis6270.data import TOY_CLASSES, ImageSet
+from lecture_3.preconditioning import EDMPreconditioner
 from lecture_4.conditional_unet import sinusoidal_embedding
+from lecture_4.helpers.image_settings import Settings
+from lecture_5.helpers.latent_settings import LatentSettings
 from lecture_5.latent_diffusion import (
     Autoencoder,
+    LatentModel,
     Transformer,
     TransformerBlock,
     linear_autoencoder,
+    load_model,
 )
 
 SCALE, SHIFT = torch.tensor([0.1, 2, 30, 5]), torch.tensor([3.0, -7, 20, 0])
@@ -61,20 +67,21 @@ def test_a_linear_autoencoder_loses_the_discarded_eigenvalues(m):
     close([discarded, (rebuilt - x).square().sum(1).mean()], [sum(range(7 - m))] * 2, atol=1e-5)
 
 
-@pytest.mark.parametrize("size, channels, tokens", [(8, 1, 1), (9, 3, 4), (28, 1, 16), (32, 2, 16)])
+@pytest.mark.parametrize("size, channels, tokens", [(8, 1, 1), (17, 3, 4), (28, 1, 4), (33, 2, 9)])
 def test_an_image_of_any_size_comes_back_in_its_own_shape(size, channels, tokens):
     coder, images = Autoencoder(channels), torch.randn(2, channels, size, size)
-    assert coder.encode(images).shape == (2, tokens, 4)
+    assert coder.encode(images).shape == (2, tokens, 16)
     assert coder.decode(coder.encode(images), size).shape == images.shape
 
 
-@given(st.integers(8, 33))
-def test_decoding_puts_each_token_back_where_it_came_from(size):
-    coder, images = Autoencoder(1), torch.rand(2, 1, size, size)
+@given(st.integers(8, 33), st.integers(1, 3))
+def test_decoding_puts_each_token_back_where_it_came_from(size, patch):
+    coder, images = Autoencoder(1, patch=patch), torch.rand(2, 1, size, size)
     coder.encoder, coder.decoder = nn.PixelUnshuffle(8), nn.PixelShuffle(8)
     tokens = coder.encode(images)
     assert torch.equal(coder.decode(tokens, size), images)
-    assert torch.equal(tokens[:, 0], images[:, 0, :8, :8].flatten(1))
+    corner = images[:, 0, : 8 * patch, : 8 * patch].flatten(1)  # the first token holds just this
+    assert torch.equal(tokens[:, 0].topk(corner.shape[1]).values, corner.sort(1, True).values)
     assert (tokens[tokens < 0] == -1).all() and (tokens >= 0).sum() == images.numel()  # black pads
 
 
@@ -130,7 +137,8 @@ def test_the_autoencoder_is_trained_with_a_tenth_of_noise_and_judged_without(sta
             return latents / 3
 
         coder.decode = decode
-        close(torch.stack([batch_loss() for _ in range(5)]).mean(), 0.01 / 12, rtol=0.1)
+        loss = torch.stack([batch_loss() for _ in range(5)]).mean()
+        close(loss, (0.01 / 12 + 1e-4) ** 0.5, rtol=0.05)
         stage.assert_standard(torch.cat(noise) / (0.1 * stage.pictures[:10].std()))
         return rearranging(coder, error=0.3).eval()
 
@@ -170,6 +178,36 @@ def test_decoded_images_are_clipped_to_their_range(stage):
     assert stage.sheets["latent diffusion"].unique().tolist() == [-1, 1]
 
 
+def test_blacker_than_black_costs_the_autoencoder_nothing_and_is_shown_as_black(stage):
+    def fit(trainer, batch_loss):
+        trainer.model.decode = lambda latents, size: torch.full([len(latents), 1, 8, 8], -3.0)
+        close(batch_loss(), 1e-4**0.5, rtol=1e-4)
+        return trainer.model.eval()
+
+    stage.data = ImageSet(-torch.ones(20, 1, 8, 8), torch.arange(20) % 10, TOY_CLASSES)
+    stage.data.images[0, 0, 0, 0] = -1.5  # latents that are all alike cannot be standardised
+    stage.run("latent_diffusion", [fit, stage.giving(lambda x, *_, **__: 0 * x)], "--samples", 2)
+    assert stage.sheets["rebuilt"].unique().tolist() == [-1]
+
+
+@pytest.mark.parametrize(
+    "sizes, stated", [((8, 3, 12, 1), True), ((16, 1, 64, 3), False)], ids=["stated", "unstated"]
+)
+def test_a_saved_model_opens_with_its_own_sizes_whatever_the_defaults(sizes, stated, tmp_path):
+    coder_width, patch, width, depth = sizes
+    named = {"coder_width": coder_width, "patch": patch, "token_width": width, "depth": depth}
+    settings = LatentSettings(size=24, **named) if stated else Settings(size=24)
+    N, C = (3 // patch) ** 2, 4 * patch**2
+    denoiser = EDMPreconditioner(Transformer(N, C, 10, width, depth), 1)
+    model = LatentModel(settings, Autoencoder(1, coder_width, patch), denoiser, N, C).eval()
+    model.save(make_run(tmp_path))
+    drawn = []
+    for each in (model, load_model(tmp_path / "model.pt")):
+        torch.manual_seed(1)
+        drawn.append(each.draw([3, 10]))
+    assert torch.equal(*drawn)
+
+
 def test_the_autoencoder_trains_on_the_device(stage):
     assert stage.device_of_first_loss("latent_diffusion") == "meta"
 
@@ -182,14 +220,14 @@ def test_trained_latent_diffusion_draws_the_class_asked_for(stage):
 
 def test_the_small_demonstrations_by_hand(stage):
     report = stage.run("latent_diffusion", [rearranged, lambda t, _: t.ema.model], "--samples", 2)
-    assert report["shape of the latents"] == report["shape of its output"] == [32, 16, 4]
+    assert report["shape of the latents"] == report["shape of its output"] == [32, 4, 16]
     assert report["shape of the decoded images"] == [32, 1, 28, 28]
     assert report["shape of the queries, in heads"] == [2, 4, 16, 16]
-    assert report["shape of the sampled latents"] == [2, 16, 4]
+    assert report["shape of the sampled latents"] == [2, 4, 16]
     close(report["scale once standardised"], [1] * 4, rtol=1e-5)
     assert max(report["scale of the raw latents"]) < 0.05  # the remark says that 0.1 drowns them
-    block = 65 * (192 + 64 + 128 + 384) + 129 * 64
-    assert report["its parameters"] == 3 * block + 65 * 4 + (5 + 16 + 33 + 11) * 64
+    block = 97 * (288 + 96 + 192 + 576) + 193 * 96
+    assert report["its parameters"] == 3 * block + 97 * 16 + (17 + 4 + 33 + 11) * 96
 
 
 def test_attention_without_its_root_fails_the_run(stage, monkeypatch):

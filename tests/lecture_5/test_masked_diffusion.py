@@ -193,3 +193,16 @@ def test_borrowing_the_transformer_loads_neither_storms_nor_fid_nor_the_image_mo
     assert "lecture_5.latent_diffusion" in ours
     unwanted = "storm", "fid", "features", "image_diffusion", "image_runs"
     assert not [name for name in ours if any(word in name for word in unwanted)]
+
+
+def test_a_training_step_stays_on_the_device_so_that_it_can_be_replayed(stage):
+    before = []
+    stage.patch.setattr("cis6270.runner.pick_device", lambda name: torch.device("meta"))
+
+    def stop(trainer, batch_loss):
+        before.append(torch.get_rng_state())
+        raise SystemExit(batch_loss().device.type)
+
+    with pytest.raises(SystemExit, match="meta"):
+        stage.run("masked_diffusion", [stop])
+    assert torch.equal(before[0], torch.get_rng_state())  # nothing was drawn on the CPU
