@@ -26,7 +26,11 @@ from cis6270.runner import pick_device
 from lecture_4.image_diffusion import prepare
 
 # A GPU's step takes no longer with a far larger batch, so there both sides use one.
-BEST = {"cpu": Peer(), "cuda": Peer((32, 64, 64), 256)}
+START = {"cpu": Peer(), "cuda": Peer((32, 64, 64), 256)}  # from which --tune changes one thing
+BEST = {  # with every change that helped by both judges, but for borrowing our own recipe
+    "cpu": Peer((16, 32, 32), modulation="scale_shift", middle_times=True),
+    "cuda": START["cuda"],
+}
 OUR_BATCH = {"cpu": {}, "cuda": {"batch_size": 256}}
 SHARES = 1 / 20, 1 / 10, 1 / 5  # of diffusers' time, at which ours is judged
 CHANGES = [
@@ -45,7 +49,7 @@ CHANGES = [
 def tune(data: ImageSet, judge: Judge, device: torch.device, seconds: float) -> None:
     start("change to diffusers' settings", "classifier", "edges")
     for change in CHANGES:
-        model = BEST[device.type]._replace(**change).train(data.kept_on(device), seconds, seed=0)
+        model = START[device.type]._replace(**change).train(data.kept_on(device), seconds, seed=0)
         row(change, *judge(draw_peer(model, "2M-SDE", labels_for(data))))
 
 
