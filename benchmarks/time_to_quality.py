@@ -27,9 +27,9 @@ from lecture_4.image_diffusion import prepare
 
 # A GPU's step takes no longer with a far larger batch, so there both sides use one.
 START = {"cpu": Peer(), "cuda": Peer((32, 64, 64), 256)}  # from which --tune changes one thing
-BEST = {  # with every change that helped by both judges, but for borrowing our own recipe
+BEST = {  # what the searches found, short of borrowing our own recipe
     "cpu": Peer((16, 32, 32), modulation="scale_shift", middle_times=True),
-    "cuda": START["cuda"],
+    "cuda": Peer((32, 64, 64), 256, 3e-3, modulation="scale_shift", middle_times=True),
 }
 OUR_BATCH = {"cpu": {}, "cuda": {"batch_size": 256}}
 SHARES = 1 / 20, 1 / 10, 1 / 5  # of diffusers' time, at which ours is judged
