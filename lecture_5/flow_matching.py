@@ -44,6 +44,7 @@ from lecture_3.ode_solvers import dpm_solver_2m_sde
 from lecture_3.sampling import Recorder, generate, sample
 from lecture_4.helpers.image_runs import add_checkpoint_flag
 from lecture_4.helpers.image_settings import Settings
+from lecture_4.helpers.saved_models import add_model_flag, take_folder
 from lecture_4.image_diffusion import (
     STEPS,
     ImageModel,
@@ -57,7 +58,6 @@ from lecture_5.helpers import flow_figures as figures
 from lecture_5.helpers.comparison import Comparison, sheet_of_rows, show_saved
 from lecture_5.helpers.flow_times import on_the_line
 from lecture_5.helpers.generators import ImageGenerator, load_generator
-from lecture_5.helpers.saved_models import add_model_flag, take_folder
 from lecture_5.helpers.training_data import add_data_flag, check_data_flag
 
 if __name__ == "__main__":

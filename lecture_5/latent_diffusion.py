@@ -36,10 +36,10 @@ from lecture_3.preconditioning import EDMPreconditioner
 from lecture_3.sampling import generate
 from lecture_4.conditional_unet import sinusoidal_embedding, softmax_attention
 from lecture_4.helpers.image_settings import Settings, trainer_for
+from lecture_4.helpers.saved_models import add_model_flag, rebuild_model, take_folder
 from lecture_5.helpers.comparison import Comparison, sheet_of_rows, show_saved
 from lecture_5.helpers.generators import ImageGenerator
 from lecture_5.helpers.latent_settings import LatentSettings, saved_latent_settings
-from lecture_5.helpers.saved_models import add_model_flag, rebuild_model, take_folder
 from lecture_5.helpers.training_data import add_data_flag, check_data_flag
 
 NextBatch = Callable[[], tuple[Tensor, Tensor]]  # each call draws training data, and its labels

@@ -31,8 +31,8 @@ from torch import Tensor, nn
 from cis6270 import plots
 from cis6270.runner import Count, Run, lecture_parser
 from cis6270.training import Trainer
+from lecture_4.helpers.saved_models import add_model_flag, rebuild_model, save_model, take_folder
 from lecture_5.helpers import token_figures as figures
-from lecture_5.helpers.saved_models import add_model_flag, rebuild_model, save_model, take_folder
 from lecture_5.latent_diffusion import Transformer
 
 if __name__ == "__main__":

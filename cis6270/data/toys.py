@@ -54,7 +54,7 @@ def _wave(x: Tensor, y: Tensor) -> Tensor:
     return _length(across, (x.abs() - 1).clamp(min=0))
 
 
-_OUTLINES = {
+OUTLINES = {
     "ring": lambda x, y: _length(x, y) - 0.9,
     "square": lambda x, y: x.abs().maximum(y.abs()) - 0.76,
     "triangle": lambda x, y: _star(x, y + 0.15, 3, 1.15, 0.575),
@@ -66,7 +66,7 @@ _OUTLINES = {
     "face": _face,
     "wave": _wave,
 }
-TOY_CLASSES = tuple(_OUTLINES)
+TOY_CLASSES = tuple(OUTLINES)
 
 
 def _draw(name: str, pose: Tensor, size: int) -> Tensor:
@@ -76,7 +76,7 @@ def _draw(name: str, pose: Tensor, size: int) -> Tensor:
     x, y = ticks - 0.12 * right, -ticks[:, None] - 0.12 * up
     scale, cos, sin = 0.67 + 0.08 * zoom, (0.45 * turn).cos(), (0.45 * turn).sin()
     x, y = (cos * x + sin * y) / scale, (cos * y - sin * x) / scale
-    pixels = _OUTLINES[name](x * (1 + 0.1 * squash) + 0.1 * lean * y, y) * (scale * size / 2)
+    pixels = OUTLINES[name](x * (1 + 0.1 * squash) + 0.1 * lean * y, y) * (scale * size / 2)
     half_stroke = (0.062 + 0.02 * stroke) * size / 2
     ink = (half_stroke + 0.5 - pixels.abs()).clamp(0, 1)
     return 2 * ink.maximum((-pixels).clamp(0, 1) * (0.2 + 0.15 * wash)) - 1

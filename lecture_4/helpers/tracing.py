@@ -1,5 +1,6 @@
 """Watching a batch pass through a network."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -42,3 +43,11 @@ def shapes_of_the_images(network: nn.Module, *inputs: Tensor) -> dict[str, Shape
     shapes, output = _trace(network, *inputs)
     after = {f"after {name}": leaves for name, (_, leaves) in shapes.items() if len(leaves) == 4}
     return {"input": list(inputs[0].shape), **after, "output": output}
+
+
+def inputs_of(layer: nn.Module, work: Callable[[], object]) -> tuple[Tensor, ...]:
+    """What the layer is first given while `work` runs."""
+    calls: list[tuple[Tensor, ...]] = []
+    with layer.register_forward_pre_hook(lambda _, given: calls.append(given)):
+        work()
+    return calls[0]

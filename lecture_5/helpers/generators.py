@@ -14,7 +14,7 @@ from cis6270.runner import Run
 from cis6270.tensors import in_parts
 from lecture_4.helpers.image_drawing import checked_labels, images_at_once
 from lecture_4.helpers.image_settings import saved_settings
-from lecture_5.helpers.saved_models import kind_of, rebuild_model, save_model
+from lecture_4.helpers.saved_models import kind_of, rebuild_model, save_model
 
 KINDS = ("flow_matching", "distillation", "latent_diffusion")  # each is the name of its script
 

@@ -15,6 +15,7 @@ from lecture_4 import (
     masked_loss,
     reconstruction_metrics,
     storm_metrics,
+    text_conditioning,
 )
 
 exercise = pytest.mark.exercise
@@ -349,3 +350,41 @@ def test_min_snr_factor():
     for kind, want in {"epsilon": [1, 0.25], "v": [0.5, 5 / 21], "x0": [1, 5]}.items():
         expect(masked_loss.min_snr_factor, tensor([1.0, 20]), 5.0, kind, want=want)
     expect(masked_loss.min_snr_factor, tensor([0.5, 3]), 2.0, "v", want=[1 / 3, 1 / 2])
+
+
+@exercise("bag_of_words")
+def test_bag_of_words():
+    vectors = tensor([[[1.0, 2], [100, 100], [3, 6]], [[5, 5], [7, 7], [9, 9]]])
+    present = tensor([[True, False, True], [False, False, False]])
+    expect(text_conditioning.bag_of_words, vectors, present, want=[[2, 4], [0, 0]])
+
+
+@exercise("attention_maps", part="weights")
+def test_one_pixel_hears_two_words():
+    # The matches are 4 / 2 and 0, and softmax(2, 0) = (0.8808, 0.1192).
+    keys, present = tensor([[[1.0, 1, 1, 1], [0, 0, 0, 0]]]), tensor([[True, True]])
+    want = [[[[0.880797]], [[0.119203]]]]
+    expect(text_conditioning.attention_maps, torch.ones(1, 1, 4), keys, present, 1, 1, want=want)
+
+
+@exercise("attention_maps", part="heads")
+def test_heads_are_averaged_after_their_softmax():
+    # The first head has softmax(2, 0), and the second softmax(0, 0).
+    keys, present = tensor([[[2.0, 0], [0, 0]]]), tensor([[True, True]])
+    want = [[[[0.690399]], [[0.309601]]]]
+    expect(text_conditioning.attention_maps, torch.ones(1, 1, 2), keys, present, 2, 1, want=want)
+
+
+@exercise("attention_maps", part="padding")
+def test_padding_is_not_heard():
+    keys, present = tensor([[[-3.0], [5], [-3]]]), tensor([[True, False, True]])
+    want = [[[[0.5]], [[0]], [[0.5]]]]
+    expect(text_conditioning.attention_maps, torch.ones(1, 1, 1), keys, present, 1, 1, want=want)
+
+
+@exercise("attention_maps", part="layout")
+def test_pixels_are_in_reading_order():
+    queries = tensor([50.0, 50, -50, -50, -50, -50]).reshape(1, 6, 1)
+    keys, present = tensor([[[1.0], [-1]]]), tensor([[True, True]])
+    want = [[[[1, 1, 0], [0, 0, 0]], [[0, 0, 1], [1, 1, 1]]]]
+    expect(text_conditioning.attention_maps, queries, keys, present, 1, 2, want=want)

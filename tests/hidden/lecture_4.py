@@ -776,3 +776,47 @@ def extreme_ratios(draw):
         "gamma": gamma,
         "prediction_type": draw.each("v", "epsilon", "x0"),
     }
+
+
+# Section 4.10
+
+
+@Cases("bag_of_words", gradients=["vectors"])
+def padded_prompts(draw):
+    B, M = draw.batch_size, draw.side(1, 7)
+    present = draw.mask(B, M)
+    present[0] &= draw.each(True, True, False)
+    return {"vectors": draw.normal(B, M, draw.side()), "present": present}
+
+
+def pixels_and_words(draw, heads=1, H=1, W=3, padded=False, size=1):
+    B, M, d = draw.batch_size, draw.side(2, 6), draw.side(2, 5)
+    present = draw.mask(B, M, share=0.5 if padded else 1)
+    present[torch.arange(B), draw.whole(0, M - 1, B)] = True
+    queries, keys = size * draw.normal(B, H * W, heads * d), draw.normal(B, M, heads * d)
+    return {"queries": queries, "keys": keys, "present": present, "heads": heads, "H": H}
+
+
+@Cases("attention_maps", part="weights")
+def one_head_of_words(draw):
+    return pixels_and_words(draw, W=draw.side())
+
+
+@Cases("attention_maps", part="weights", dtypes=DOUBLE, count=2)
+def strong_matches_with_words(draw):
+    return pixels_and_words(draw, size=3000)
+
+
+@Cases("attention_maps", part="heads")
+def several_heads_of_words(draw):
+    return pixels_and_words(draw, heads=draw.side(2, 4))
+
+
+@Cases("attention_maps", part="padding", dtypes=DOUBLE)
+def padding_among_words(draw):
+    return pixels_and_words(draw, padded=True, size=draw.each(1, 1, 3000))
+
+
+@Cases("attention_maps", part="layout")
+def oblong_maps_of_words(draw):
+    return pixels_and_words(draw, H=draw.side(2, 4), W=draw.side(2, 5))

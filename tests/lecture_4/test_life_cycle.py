@@ -204,7 +204,7 @@ def test_nothing_that_training_made_is_replaced(script, out):
     assert all(now.count(data) >= made.count(data) for data in made)
 
 
-def test_scores_that_took_training_are_kept_though_no_model_is_saved(out):
+def test_scores_that_took_training_are_kept(out):
     for steps in (2, 1):
         run_here("lecture_5/masked_diffusion.py", out, "--steps", steps, "--samples", 2)
     assert record(out / "earlier/1")["config"]["steps"] == 2

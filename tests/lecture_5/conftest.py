@@ -16,8 +16,8 @@ from cis6270.data import ImageSet
 from cis6270.runner import Run
 from cis6270.training import Trainer
 from lecture_4 import image_diffusion
+from lecture_4.helpers import saved_models
 from lecture_5 import fid
-from lecture_5.helpers import saved_models
 
 
 class Oracle:

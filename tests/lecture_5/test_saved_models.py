@@ -12,10 +12,10 @@ from torch import nn
 from cis6270.checkpoints import save_checkpoint
 from cis6270.console import InputError
 from lecture_4.helpers.image_settings import Settings
+from lecture_4.helpers.saved_models import rebuild_model, save_model
 from lecture_4.image_diffusion import ImageModel
 from lecture_5 import flow_matching, masked_diffusion
 from lecture_5.helpers import generators
-from lecture_5.helpers.saved_models import rebuild_model, save_model
 
 SKIPPED = "comparison with real images"
 

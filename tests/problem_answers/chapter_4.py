@@ -181,3 +181,15 @@ def shifted_crps_ratio():
         return distance(bias, exact["variance"] + shifted["variance"]) - refund
 
     return normal_average(score) / (distance(0, 2 * exact["variance"]) / 2)
+
+
+def prompt_excess(sigma, blur=0.0):
+    """By regression, on the independent parts (c, b z, sigma eps, the encoder's noise)."""
+    covariance = np.diag([0.75, 0.25, sigma**2, blur + 1e-14])
+    x0, x, encoded = [1, 1, 0, 0], [1, 1, 1, 0], [1, 0, 0, 1]
+    return regress(covariance, x0, [x])[1] - regress(covariance, x0, [x, encoded])[1]
+
+
+def prompt_information(blur=0.0):
+    logs = np.linspace(-7, 7, 141)
+    return sum(prompt_excess(math.exp(u), blur) * math.exp(-2 * u) for u in logs) * 0.1
