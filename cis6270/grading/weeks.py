@@ -1,6 +1,6 @@
-"""The course in five weeks, each a run of sections of the notes."""
+"""The course in six weeks, each a run of sections of the notes."""
 
-WEEKS = {1: "3.1", 2: "3.8", 3: "4.1", 4: "4.4", 5: "5.1"}  # the first section of each
+WEEKS = {1: "3.1", 2: "3.8", 3: "4.1", 4: "4.4", 5: "5.1", 6: "5.7"}  # the first section of each
 
 
 def in_order(section: str) -> tuple[int, ...]:

@@ -515,7 +515,7 @@ def test_a_notebook_that_jupytext_has_made_a_script_still_runs(week_2):
 
 
 @pytest.mark.slow
-def test_five_weeks_in_a_new_venv_that_has_only_the_handouts(tmp_path):
+def test_every_week_in_a_new_venv_that_has_only_the_handouts(tmp_path):
     """Every other script is answered in its notebook, and `guide`, of week 3, never."""
     venv.create(tmp_path / "venv", with_pip=True)
     tools = tmp_path / "venv" / ("Scripts" if os.name == "nt" else "bin")

@@ -1,4 +1,4 @@
-"""The manual's five-week plan and its counts agree with the exercises."""
+"""The manual's six-week plan and its counts agree with the exercises."""
 
 import re
 

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from cis6270.grading.expect import expect
 from lecture_5 import (
+    couplings,
     distillation,
     fid,
     flow_matching,
@@ -477,3 +478,34 @@ def test_watch_sees_each_step():
     names = ["once in each step", "it sees the step's result"]
     names += ["its last has no mask", "what it keeps stays"]
     expect_all(facts_of_watching, masked_diffusion.parallel_decode, 30, 4, 2, names=names)
+
+
+@exercise("sinkhorn", part="rounds")
+def test_sinkhorn_round_by_round():
+    # The first table is proportional to [[3, 1/2], [3/2, 1]]. Scale its rows, and then its columns.
+    cost, p, q = tensor([[0.0, 2], [2, 0]]) * math.log(2), tensor([0.5, 0.5]), tensor([0.75, 0.25])
+    once = [[15 / 34, 5 / 76], [21 / 68, 7 / 38]]
+    expect(couplings.sinkhorn, cost, p, q, 2.0, 1, want=once)
+    # In the limit both sums are right, and the diagonal's product is 4 times the other's.
+    a = (4.75 - math.sqrt(4.75**2 - 18)) / 6
+    expect(couplings.sinkhorn, cost, p, q, 2.0, 30, want=[[a, 0.5 - a], [0.75 - a, a - 0.25]])
+
+
+@exercise("sinkhorn", part="low temperature")
+def test_a_cold_plan_matches():
+    cost, halves = tensor([[9.0, 8], [8, 9]]).double(), tensor([0.5, 0.5]).double()
+    expect(couplings.sinkhorn, cost, halves, halves, 0.001, 3, want=[[0, 0.5], [0.5, 0]])
+
+
+@exercise("sinkhorn", part="batches")
+def test_each_problem_has_its_own_plan():
+    cost, halves = tensor([[[0.0, 1], [1, 0]], [[0, 0], [0, 0]]]) * math.log(4), tensor([0.5, 0.5])
+    want = [[[0.4, 0.1], [0.1, 0.4]], [[0.25, 0.25], [0.25, 0.25]]]
+    expect(couplings.sinkhorn, cost, halves, halves, 1.0, 2, want=want)
+
+
+@exercise("brownian_bridge")
+def test_brownian_bridge():
+    x0, x1, z = torch.ones(3, 1), torch.full((3, 1), 6.0), torch.ones(3, 1)
+    t = tensor([0.0, 0.2, 1])
+    expect(couplings.brownian_bridge, x0, x1, t, 4.0, z, want=[[1], [2.8], [6]])

@@ -779,3 +779,49 @@ def sure_predictions(draw):
 @decoding("watch", observe=by("facts_of_watching"), count=3)
 def films(draw):
     return {"n": 20 + draw.batch_size, "length": 6, "steps": draw.each(3, 1, 6)}
+
+
+# Section 5.7
+
+
+def transport_problem(draw, *batch, temperature=None, rounds=None):
+    N, M = draw.side(2, 6), draw.side(2, 6)
+    return {
+        "cost": draw.uniform(1, 4, *batch, N, M),
+        "p": draw.normal(N).softmax(0),
+        "q": draw.normal(M).softmax(0),
+        "temperature": temperature or draw.number(0.3, 2),
+        "rounds": rounds or draw.each(1, 2, 5, 3),
+    }
+
+
+@Cases("sinkhorn", part="rounds")
+def one_transport_problem(draw):
+    return transport_problem(draw)
+
+
+@Cases("sinkhorn", part="rounds", dtypes=(torch.float64,), count=2)
+def slow_transport(draw):
+    return transport_problem(draw, temperature=0.03, rounds=draw.each(40, 150))
+
+
+@Cases("sinkhorn", part="low temperature", dtypes=(torch.float64,), count=6)
+def cold_transport(draw):
+    return transport_problem(draw, temperature=2.0**-10)
+
+
+@Cases("sinkhorn", part="batches")
+def several_transport_problems(draw):
+    return transport_problem(draw, *draw.shape((1, 2)))
+
+
+@Cases("brownian_bridge")
+def ends_of_bridges(draw):
+    shape = draw.shape((1, 2, 4))
+    return {
+        "x0": draw.normal(*shape),
+        "x1": draw.normal(*shape),
+        "t": draw.uniform(0, 1, shape[0]),
+        "temperature": draw.each(0.1, 2.0, 0.0, 30.0),
+        "z": draw.normal(*shape),
+    }

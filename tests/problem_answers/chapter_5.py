@@ -16,8 +16,9 @@ from problem_answers.tools import (
     slope,
 )
 from scipy.optimize import fsolve, minimize_scalar
-from scipy.stats import binom, norm
+from scipy.stats import binom, chi, norm
 
+from lecture_5.couplings import sinkhorn
 from lecture_5.distillation import gaussian_flow_map
 from lecture_5.fid import frechet_distance, kid
 
@@ -211,3 +212,19 @@ def twins_cost():
 
     twins = tuple(bits * 2 for bits in product([0, 1], repeat=4))
     return np.mean([decoding_cost(twins, groups) for groups in splits(set(range(8)))])
+
+
+def sorted_pair_cost():
+    """Between two standard normal laws, from the density of the larger of two draws."""
+    larger = integral(lambda z: z * 2 * norm.pdf(z) * norm.cdf(z), -10, 10)
+    return 2 - 2 * larger**2
+
+
+def share_saved(D):
+    """With no central limit: given the one difference, the product is normal."""
+    return 2 * chi.mean(D) * norm.expect(abs) / 2 / (2 * D)
+
+
+def chance_of_keeping():
+    cost, halves = (doubles([[0], [1]]) - doubles([0, 3])) ** 2 / 2, doubles([0.5, 0.5])
+    return 2 * sinkhorn(cost, halves, halves, 1.0, 200)[0, 0].item()
