@@ -22,7 +22,7 @@ NOT_RESULTS = re.compile(
     r"<!--.*?-->|`[^`]*`|\]\(.*?\)|^#.*?$|^[1-9]\. |^> +\d+\. "
     r"|^> \*\*Measured\*\* with `python .*?\n\n"
     r"|(Section|Chapter|Lecture)s?\s+\d+(\.\d+)?"
-    r"|\(\d{4}\)|\d{4}s|\b[A-Za-z]+\d\w*|\b2M\b|\b[123]-D\b",
+    r"|\(\d{4}\)|\d{4}s|\b[A-Za-z]+\d\w*|\b2M\b|\b[123]-?D\b",
     re.DOTALL | re.MULTILINE,
 )
 

@@ -17,6 +17,7 @@ from lecture_5 import (
     couplings,
     distillation,
     fid,
+    flow_maps,
     flow_matching,
     inverse_problems,
     latent_diffusion,
@@ -509,3 +510,40 @@ def test_brownian_bridge():
     x0, x1, z = torch.ones(3, 1), torch.full((3, 1), 6.0), torch.ones(3, 1)
     t = tensor([0.0, 0.2, 1])
     expect(couplings.brownian_bridge, x0, x1, t, 4.0, z, want=[[1], [2.8], [6]])
+
+
+def bent_u(x, t, r):
+    return x * t[:, None] + 3 * r[:, None]
+
+
+@exercise("meanflow_loss", part="no jump")
+def test_meanflow_without_a_jump():
+    # x = 2 and 0, v = 4 and 0, and u = 1.25 and 0.75.
+    x0, eps, t = tensor([[1.0], [0]]), tensor([[5.0], [0]]), tensor([0.25, 0.25])
+    expect(flow_maps.meanflow_loss, bent_u, x0, eps, t, t.clone(), want=4.0625)
+
+
+@exercise("meanflow_loss", part="target")
+def test_meanflow_target():
+    # x = 4, v = 4, u = 3.75, and du/dt = v t + x = 7. So the target is 4 - 7 / 2.
+    x0, eps = tensor([[1.0]]), tensor([[5.0]])
+    expect(flow_maps.meanflow_loss, bent_u, x0, eps, tensor([0.75]), tensor([0.25]), want=10.5625)
+
+
+def slope_of_meanflow_loss(loss):
+    """In w, for the model u = w x, at w = 1."""
+    w = tensor(1.0, requires_grad=True)
+    ends = tensor([[1.0]]), tensor([[5.0]]), tensor([0.75]), tensor([0.25])
+    return torch.autograd.grad(loss(lambda x, t, r: w * x, *ends), w)[0]
+
+
+@exercise("meanflow_loss", part="gradient")
+def test_meanflow_target_is_held_still():
+    # u = 4, and the target is 2. The slope is 2 (u - target) x.
+    expect(slope_of_meanflow_loss, flow_maps.meanflow_loss, want=16)
+
+
+@exercise("matching_gradient")
+def test_matching_gradient():
+    own, teacher, z = tensor([[-1.0], [2]]), tensor([[-3.0], [3]]), tensor([[2.0], [-1]])
+    expect(flow_maps.matching_gradient, own, teacher, z, want=2.5)

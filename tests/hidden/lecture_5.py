@@ -825,3 +825,50 @@ def ends_of_bridges(draw):
         "temperature": draw.each(0.1, 2.0, 0.0, 30.0),
         "z": draw.normal(*shape),
     }
+
+
+# Section 5.8
+
+
+class TwoTimes(nn.Module):
+    """A model of x, t and r, in which each item's entries depend on each other."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(0.5 + torch.rand(3))
+
+    def forward(self, x, t, r):
+        t, r, w = per_item(t, x), per_item(r, x), self.weights
+        return w[0] * x * (1 + t) + w[1] * (x.roll(1, -1) * r).tanh() + w[2] * (2 * t - 3 * r).sin()
+
+
+def jumps(draw, length):
+    shape = draw.shape()
+    t = draw.uniform(0.1, 1, shape[0])
+    return {
+        "model": draw.network(TwoTimes()),
+        "x0": draw.normal(*shape),
+        "eps": draw.normal(*shape),
+        "t": t,
+        "r": t * (1 - length * draw.uniform(0.2, 1, shape[0])),
+    }
+
+
+@Cases("meanflow_loss", part="no jump")
+def no_jumps(draw):
+    return jumps(draw, 0)
+
+
+@Cases("meanflow_loss", part="target")
+def long_jumps(draw):
+    return jumps(draw, 1)
+
+
+@Cases("meanflow_loss", part="gradient", gradients=["model"])
+def jumps_to_learn_from(draw):
+    return jumps(draw, 1)
+
+
+@Cases("matching_gradient")
+def two_scores(draw):
+    return {name: draw.normal(draw.batch_size, 1) for name in ("own_score", "teacher_score", "z")}

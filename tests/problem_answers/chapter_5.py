@@ -18,6 +18,8 @@ from problem_answers.tools import (
 from scipy.optimize import fsolve, minimize_scalar
 from scipy.stats import binom, chi, norm
 
+from lecture_3.exact_denoiser import gaussian
+from lecture_5 import flow_maps
 from lecture_5.couplings import sinkhorn
 from lecture_5.distillation import gaussian_flow_map
 from lecture_5.fid import frechet_distance, kid
@@ -228,3 +230,17 @@ def share_saved(D):
 def chance_of_keeping():
     cost, halves = (doubles([[0], [1]]) - doubles([0, 3])) ** 2 / 2, doubles([0.5, 0.5])
     return 2 * sinkhorn(cost, halves, halves, 1.0, 200)[0, 0].item()
+
+
+def linear_mean_velocity(t):
+    return flow_maps.mean_velocity(gaussian(std=1), doubles([[1.0]]), t, 0).item()
+
+
+def loss_of_exact_jump(t):
+    """The course's loss, on four pairs whose second moments are those of two standard normals."""
+
+    def exact(x, t, r):
+        return ((1 - ((1 - t) ** 2 + t**2).rsqrt()) / t)[:, None] * x
+
+    x0, eps = doubles(list(product([-1, 1], repeat=2))).T[:, :, None]
+    return flow_maps.meanflow_loss(exact, x0, eps, doubles([t] * 4), doubles([0] * 4)).item()
