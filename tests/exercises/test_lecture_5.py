@@ -13,6 +13,7 @@ from torch import tensor
 from torch.overrides import TorchFunctionMode
 
 from cis6270.grading.expect import expect
+from lecture_3.sampling import Level
 from lecture_5 import (
     couplings,
     distillation,
@@ -22,6 +23,7 @@ from lecture_5 import (
     inverse_problems,
     latent_diffusion,
     masked_diffusion,
+    steering,
 )
 from lecture_5.masked_diffusion import MASK
 
@@ -547,3 +549,54 @@ def test_meanflow_target_is_held_still():
 def test_matching_gradient():
     own, teacher, z = tensor([[-1.0], [2]]), tensor([[-3.0], [3]]), tensor([[2.0], [-1]])
     expect(flow_maps.matching_gradient, own, teacher, z, want=2.5)
+
+
+@exercise("systematic")
+def test_systematic():
+    log_weights = tensor([[0.1, 0.6, 0.05, 0.25]] * 2).log()
+    want = [[0, 1, 1, 3], [1, 1, 2, 3]]
+    expect(steering.systematic, log_weights, tensor([0.2, 0.9]), want=want)
+    dead_first = tensor([[-math.inf, 1000, -math.inf, 1000]])
+    expect(steering.systematic, dead_first, tensor([0.0]), want=[[1, 1, 3, 3]])
+
+
+def steered_by_hand(steer, x, sigmas, K):
+    """The estimate is x / 2, a step adds eps = x + 1 to it, and log h is x0 + sigma.
+
+    In a group of two, the second particle always takes both places.
+    """
+    shown = []
+
+    def choose(log_w):
+        shown.append(log_w.clone())
+        return torch.full(log_w.shape, K - 1)
+
+    end, log_mean = steer(
+        lambda x, level: (x / 2, x + 1),
+        x,
+        [Level(1.0, sigma, sigma) for sigma in sigmas],
+        lambda step: step.x0 + step.eps,
+        lambda x0, sigma: x0.flatten(1).sum(dim=1) + sigma,
+        K,
+        choose,
+    )
+    return {"log w at each level": shown, "the particles": end, "log evidence": log_mean}
+
+
+@exercise("steer", part="weights")
+def test_weights_are_rises_of_the_potential():
+    # Both survivors are the second particle. It goes 4, 7, 11.5, and its log h 5, 4.5, 11.5.
+    want = {"log w at each level": [[[4, 5]], [[-0.5, -0.5]], [[7, 7]]]}
+    expect(steered_by_hand, steering.steer, tensor([[2.0], [4]]), [3.0, 1.0, 0.0], 2, want=want)
+
+
+@exercise("steer", part="survivors")
+def test_each_group_copies_its_own_particles():
+    x, want = tensor([[2.0], [4], [6], [8]]), {"the particles": [[7], [7], [13], [13]]}
+    expect(steered_by_hand, steering.steer, x, [3.0, 0.0], 2, want=want)
+
+
+@exercise("steer", part="evidence")
+def test_the_mean_weights_multiply():
+    want = {"log evidence": [math.log((math.exp(4) + math.exp(5)) / 2) + 2]}
+    expect(steered_by_hand, steering.steer, tensor([[2.0], [4]]), [3.0, 0.0], 2, want=want)

@@ -11,6 +11,7 @@ from torch import nn
 from cis6270.grading.catalogue import CHECKS
 from cis6270.grading.hidden import Cases
 from cis6270.tensors import per_item
+from lecture_3.sampling import Level
 from lecture_5.inverse_problems import block_average
 from lecture_5.latent_diffusion import HEADS, TransformerBlock
 from lecture_5.masked_diffusion import MASK
@@ -872,3 +873,53 @@ def jumps_to_learn_from(draw):
 @Cases("matching_gradient")
 def two_scores(draw):
     return {name: draw.normal(draw.batch_size, 1) for name in ("own_score", "teacher_score", "z")}
+
+
+# Section 5.9
+
+
+@Cases("systematic", dtypes=(torch.float64,))
+def weighted_particles(draw):
+    G, K = draw.batch_size, draw.each(1, 3, 8, 50, 5)
+    log_weights = 2 * draw.normal(G, K) + draw.each(0, 5000, -5000)
+    log_weights[:, :-1][draw.mask(G, K - 1, share=0.3)] = -math.inf
+    return {"log_weights": log_weights, "u": draw.uniform(0, 1, G) * draw.each(1, 1, 1, 0)}
+
+
+def steered(what):
+    def observe(function, arguments):
+        x, sigmas, K, offset = arguments.values()
+        shown, draws = [], torch.Generator().manual_seed(len(x))
+
+        def choose(log_w):
+            shown.append(log_w.clone())
+            return torch.randint(K, log_w.shape, generator=draws)
+
+        end, log_mean = function(
+            lambda x, level: ((x / (1 + level.sigma)).tanh(), x.cos()),
+            x,
+            [Level(1.0, sigma, sigma) for sigma in sigmas],
+            lambda step: step.x0 + step.to.sigma * step.eps + step.x * step.now.sigma / 9,
+            lambda x0, sigma: x0.flatten(1).sum(dim=1) / (1 + sigma) + offset,
+            K,
+            choose,
+        )
+        return {"weights": shown, "survivors": end, "evidence": log_mean - offset}[what]
+
+    return observe
+
+
+def groups_of_particles(draw):
+    G, *item = draw.shape()
+    K, sigmas = draw.each(3, 5, 2, 1, 8), draw.uniform(0.1, 4, draw.side(1, 4)).tolist()
+    return {
+        "x": draw.normal(G * K, *item),
+        "sigmas": [*sorted(sigmas, reverse=True), 0.0],
+        "K": K,
+        "offset": 2000.0 * (draw.index == 10),
+    }
+
+
+steered_weights = Cases("steer", "weights", observe=steered("weights"))(groups_of_particles)
+steered_survivors = Cases("steer", "survivors", observe=steered("survivors"))(groups_of_particles)
+steered_evidence = Cases("steer", "evidence", observe=steered("evidence"))(groups_of_particles)

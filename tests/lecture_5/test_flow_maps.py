@@ -84,8 +84,9 @@ def test_training_meets_the_longest_jump_and_none_at_all():
 
 
 def test_a_short_training_learns_a_gaussians_map(tmp_path):
-    model = maps.train_meanflow(make_run(tmp_path, "--steps 400"), gaussian(1.0, 0.5))
-    close(maps.jump_to_data(model, torch.tensor([[-1.0], [1.0]]), 1), [0.5, 1.5], atol=0.15)
+    """Short jumps are learned first. Four exact Euler steps would miss by 0.13."""
+    model = maps.train_meanflow(make_run(tmp_path, "--steps 100"), gaussian(1.0, 0.5))
+    close(maps.jump_to_data(model, torch.tensor([[-1.0], [1.0]]), 4), [0.5, 1.5], atol=0.09)
 
 
 def test_sds_collapses_and_dmd_does_not():

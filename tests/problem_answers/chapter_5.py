@@ -12,6 +12,7 @@ from problem_answers.tools import (
     follow,
     follow_denoiser,
     integral,
+    normal_average,
     regress,
     slope,
 )
@@ -23,6 +24,7 @@ from lecture_5 import flow_maps
 from lecture_5.couplings import sinkhorn
 from lecture_5.distillation import gaussian_flow_map
 from lecture_5.fid import frechet_distance, kid
+from lecture_5.steering import systematic
 
 
 def centred_distance(factor, real_factor):
@@ -244,3 +246,15 @@ def loss_of_exact_jump(t):
 
     x0, eps = doubles(list(product([-1, 1], repeat=2))).T[:, :, None]
     return flow_maps.meanflow_loss(exact, x0, eps, doubles([t] * 4), doubles([0] * 4)).item()
+
+
+def efficiency(deviation):
+    first, second = (normal_average(lambda z, n=n: math.exp(n * deviation * z)) for n in (1, 2))
+    return first**2 / second
+
+
+def heads_of_two():
+    """By the course's comb, over every pair of coins and an even grid of u."""
+    pairs, u = doubles(list(product([0, 1], repeat=2))), (torch.arange(100).double() + 0.5) / 100
+    coins = pairs.repeat_interleave(100, dim=0)
+    return coins.gather(1, systematic(coins * math.log(3), u.repeat(4))).mean().item()
