@@ -11,6 +11,7 @@ from cis6270 import plots
 from cis6270.data import save_images
 from cis6270.runner import Run
 from cis6270.tensors import in_parts
+from lecture_4.helpers.classifier import classify, train_classifier
 from lecture_5.helpers.training_data import DataGone, training_data
 
 # From real images and a count to that many of them, and the distance from any images to the rest.
@@ -52,6 +53,18 @@ class Comparison:
         counts = ", ".join(map(str, distances))
         self.run.report({f"distance, {name} at {counts}": list(distances.values())})
         return distances
+
+
+def class_judge(run: Run, settings: Any) -> tuple[Any, Callable[[Tensor, Tensor], float | None]]:
+    """The settings, as `training_data` gives them; and the share of images that have their labels.
+
+    A classifier of the real images decides. If those have no labels, the share is None.
+    """
+    settings, data = training_data(run, settings)
+    if data.labels is None:
+        return settings, lambda images, labels: None
+    classifier = train_classifier(data.images, data.labels, steps=20 if run.trial else 200)
+    return settings, lambda x, labels: (classify(classifier, x) == labels).float().mean().item()
 
 
 def sheet_of_rows(title: str, rows: Mapping[str, Tensor]) -> plots.Figure:

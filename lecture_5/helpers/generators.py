@@ -16,7 +16,7 @@ from lecture_4.helpers.image_drawing import checked_labels, images_at_once
 from lecture_4.helpers.image_settings import saved_settings
 from lecture_4.helpers.saved_models import kind_of, rebuild_model, save_model
 
-KINDS = ("flow_matching", "distillation", "latent_diffusion")  # each is the name of its script
+KINDS = "flow_matching", "distillation", "latent_diffusion", "reward_tuning"  # their scripts
 
 
 class ImageGenerator(nn.Module):

@@ -23,6 +23,7 @@ from lecture_5 import (
     inverse_problems,
     latent_diffusion,
     masked_diffusion,
+    reward_tuning,
     steering,
 )
 from lecture_5.masked_diffusion import MASK
@@ -600,3 +601,48 @@ def test_each_group_copies_its_own_particles():
 def test_the_mean_weights_multiply():
     want = {"log evidence": [math.log((math.exp(4) + math.exp(5)) / 2) + 2]}
     expect(steered_by_hand, steering.steer, tensor([[2.0], [4]]), [3.0, 0.0], 2, want=want)
+
+
+@exercise("dpo_loss")
+def test_dpo_loss():
+    # The winners lead by 2 (1 - -1) = 4, by nothing, and by -2000.
+    log_q, log_p = (
+        tensor([[-1.0, -4], [-2, -3], [-1001, -1]]),
+        tensor([[-2.0, -3], [-2, -3], [-1, -1]]),
+    )
+    expect(reward_tuning.dpo_loss, log_q, log_p, 2.0, want=[0.0181499, math.log(2), 2000])
+
+
+def walked_by_hand(walk):
+    """From x = (8, 8) through the levels 4, 2 and 1, with A = 3/4, B = 1/4, and v = 3, then 3/4.
+
+    The frozen estimate is x / 2, the tuned one is w more, with w = 2, and every z is 1.
+    """
+    w = tensor(2.0, requires_grad=True)
+    x = torch.full((1, 2), 8.0)
+    end, kl = walk(lambda x, _: x / 2 + w, lambda x, _: x / 2, x, [4.0, 2.0, 1.0], torch.ones_like)
+    slope = torch.autograd.grad(end.sum() + kl.sum(), w)[0]
+    return {"samples": end, "KL": kl, "slope of their sum in w": slope}
+
+
+@exercise("charged_walk", part="samples")
+def test_the_tuned_model_walks_and_the_frozen_one_ends():
+    end = (0.625 * (6.5 + math.sqrt(3)) + 1.5 + math.sqrt(0.75)) / 2
+    expect(walked_by_hand, reward_tuning.charged_walk, want={"samples": [[end, end]]})
+
+
+@exercise("charged_walk", part="charge")
+def test_every_step_is_charged():
+    expect(walked_by_hand, reward_tuning.charged_walk, want={"KL": [0.75 + 3]})
+
+
+@exercise("charged_walk", part="gradient")
+def test_the_gradient_passes_through_every_step():
+    want = {"slope of their sum in w": 0.75 * 1.625 + 3.75}
+    expect(walked_by_hand, reward_tuning.charged_walk, want=want)
+
+
+@exercise("adapted_weight")
+def test_adapted_weight():
+    weight, up, down = torch.ones(2, 1, 3), tensor([[1.0], [2]]), tensor([[1.0, 10, 100]])
+    expect(reward_tuning.adapted_weight, weight, up, down, want=[[[2, 11, 101]], [[3, 21, 201]]])

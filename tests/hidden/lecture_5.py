@@ -923,3 +923,45 @@ def groups_of_particles(draw):
 steered_weights = Cases("steer", "weights", observe=steered("weights"))(groups_of_particles)
 steered_survivors = Cases("steer", "survivors", observe=steered("survivors"))(groups_of_particles)
 steered_evidence = Cases("steer", "evidence", observe=steered("evidence"))(groups_of_particles)
+
+
+# Section 5.10
+
+
+@Cases("dpo_loss", gradients=["log_q"])
+def preferred_pairs(draw):
+    log_q, log_p = -draw.each(5, 5, 5000) * draw.uniform(0, 1, 2, draw.batch_size, 2)
+    return {"log_q": log_q, "log_p": log_p, "beta": draw.number(0.2, 3)}
+
+
+def two_denoisers(draw):
+    sigmas = draw.uniform(0.2, 6, draw.each(2, 4, 3, 6, 1)).tolist()
+    return {
+        "tuned": draw.network(Network()),
+        "frozen": draw.network(Network()).requires_grad_(False),
+        "x": draw.normal(*draw.shape()),
+        "sigmas": sorted(sigmas, reverse=True),
+    }
+
+
+def charged(*kept):
+    def observe(function, arguments):
+        draws = torch.Generator().manual_seed(1)
+        result = function(
+            *arguments.values(), lambda x: torch.randn(x.shape, generator=draws).to(x.dtype)
+        )
+        return [result[index] for index in kept]
+
+    return observe
+
+
+walked_samples = Cases("charged_walk", "samples", observe=charged(0))(two_denoisers)
+walked_charges = Cases("charged_walk", "charge", observe=charged(1))(two_denoisers)
+walked_slopes = Cases("charged_walk", "gradient", ["tuned"], observe=charged(0, 1))(two_denoisers)
+
+
+@Cases("adapted_weight", gradients=["up", "down"])
+def adapters(draw):
+    weight, rank = draw.normal(*draw.shape((2, 4))), draw.side(1, 3)
+    up, down = draw.normal(len(weight), rank), draw.normal(rank, weight[0].numel())
+    return {"weight": weight, "up": up, "down": down}

@@ -258,3 +258,17 @@ def heads_of_two():
     pairs, u = doubles(list(product([0, 1], repeat=2))), (torch.arange(100).double() + 0.5) / 100
     coins = pairs.repeat_interleave(100, dim=0)
     return coins.gather(1, systematic(coins * math.log(3), u.repeat(4))).mean().item()
+
+
+def true_reward(exponent):
+    def total(f):
+        return integral(lambda x: f(x) * norm.pdf(x) * math.exp(exponent(x)), -12, 12)
+
+    return total(lambda x: x - x**2 / 4) / total(lambda x: 1)
+
+
+def level_that_forgets():
+    def tuned_mean(sigma):
+        return regress(np.diag([1, sigma**2]), [1, 0], [[1, 1]])[1]
+
+    return fsolve(lambda sigma: tuned_mean(sigma[0]) - 0.99, [8.0])[0]
