@@ -13,6 +13,7 @@ Notes: Section 5.6. Run the cells in order, or
 
 ```sh
 python lecture_5/masked_diffusion.py
+python lecture_5/masked_diffusion.py --data story.txt
 python lecture_5/masked_diffusion.py --model outputs/masked_diffusion/model.pt
 ```
 """
@@ -29,22 +30,33 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cis6270 import plots
+from cis6270.checkpoints import Checkpoint
 from cis6270.runner import Count, Run, lecture_parser
+from cis6270.tensors import in_parts
 from cis6270.training import Trainer
-from lecture_4.helpers.saved_models import add_model_flag, rebuild_model, save_model, take_folder
+from lecture_4.helpers.saved_models import rebuild_model, save_model, take_folder
 from lecture_5.helpers import token_figures as figures
+from lecture_5.helpers.sequence_runs import (
+    add_sequence_flags,
+    config_of,
+    keep_strings,
+    sequences_from_flags,
+)
 from lecture_5.latent_diffusion import Transformer
 
 if __name__ == "__main__":
     steps = Count(3000, "training steps")
     samples = Count(1000, "strings sampled", most=100_000)
     parser = lecture_parser("masked_diffusion", "Diffusion by erasing", steps, samples)
-    add_model_flag(parser)
+    add_sequence_flags(parser)
     run = Run(parser, flags="")
     take_folder(run, "masked_diffusion")
+    data = sequences_from_flags(
+        run, "masked_diffusion", default=None
+    )  # for cell 09, if you give any
     run.introduce()
     run.remark(
-        "Only the last cell trains a network. The others need none.",
+        "Only cell 09 trains a network. The others need none.",
         'For a quick look, write flags="--steps 20" in this cell and run it again.',
     )
 
@@ -310,12 +322,12 @@ def tokenise(strings: list[str]) -> Tensor:
     return torch.tensor([[SYMBOLS.index(symbol) for symbol in string] for string in strings])
 
 
-def spell(tokens: Tensor) -> list[str]:
-    """Tokens [B, L] as strings of brackets, with _ for a mask."""
+def spell(tokens: Tensor, symbols: str = SYMBOLS) -> list[str]:
+    """Tokens [B, L] as strings of these symbols, with _ for a mask."""
     strings = []
     for row in tokens.tolist():
-        symbols = ["_" if token == MASK else SYMBOLS[token] for token in row]
-        strings.append("".join(symbols))
+        letters = ["_" if token == MASK else symbols[token] for token in row]
+        strings.append("".join(letters))
     return strings
 
 
@@ -343,14 +355,16 @@ if __name__ == "__main__":
 
 # %% 08. The network
 class TokenModel(nn.Module):
-    """A `Predictor` for strings of brackets."""
+    """A `Predictor` for strings of these symbols and this length: by default, our brackets."""
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: str = SYMBOLS, length: int = LENGTH) -> None:
         super().__init__()
-        self.transformer = Transformer(tokens=LENGTH, channels=len(SYMBOLS) + 1)
+        self.symbols = symbols
+        self.length = length
+        self.transformer = Transformer(tokens=length, channels=len(symbols) + 1)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        V = len(SYMBOLS)
+        V = len(self.symbols)
         # `position` is one of the transformer's weights, and tells us which device they are on.
         device = self.transformer.position.device  # the strings may be elsewhere
         symbols = torch.where(tokens == MASK, V, tokens)  # [B, L] the mask becomes symbol V
@@ -360,9 +374,11 @@ class TokenModel(nn.Module):
         logits = output[:, :, :V]  # [B, L, V] without the mask's, which is never the answer
         return logits.to(tokens.device)
 
-    def draw(self, labels: Sized, steps: int = LENGTH) -> Tensor:
+    def draw(self, labels: Sized, steps: int | None = None) -> Tensor:
         """A string for each label, as tokens [B, L]. With no classes, only their number counts."""
-        return parallel_decode(self, len(labels), LENGTH, steps)
+        return parallel_decode(
+            self, len(labels), self.length, self.length if steps is None else steps
+        )
 
 
 if __name__ == "__main__":
@@ -388,12 +404,13 @@ if __name__ == "__main__":
 # estimate a little, by about 1% at most, and it can still be compared with the entropy.
 #
 # All valid strings are equally likely, so the entropy is the logarithm of their number. That is
-# the lowest that the bound can go. Then we decode, in fewer steps and in more.
+# the lowest that the bound can go. With `--data` we learn windows of your own text or FASTA file
+# instead, whose entropy nobody knows.
 #
 # The trained network is saved as `model.pt`. `load_model` reads it back, and so does `--model`.
 
 
-# %% 09. Training, and decoding in a few steps
+# %% 09. Training
 def string_bounds(model: Predictor, tokens: Tensor) -> Tensor:
     """An estimate of each string's bound, [B], for clean strings `tokens` [B, L]."""
     B = len(tokens)
@@ -413,12 +430,14 @@ def mean_bound(model: Predictor, language: Tensor, n: int) -> Tensor:
     return string_bounds(model, language[rows]).mean()
 
 
-def train_predictor(run: Run, language: Tensor) -> TokenModel:
-    """A `TokenModel`, trained on batches of 96 strings."""
-    network = TokenModel().to(run.device)  # below, `trainer.network` is this network
+def train_predictor(run: Run, language: Tensor, symbols: str = SYMBOLS) -> TokenModel:
+    """A `TokenModel`, trained on the strings `language` [all, L]."""
+    length = language.shape[1]
+    B = max(24, 768 // length)  # 96 strings of brackets, and fewer of longer ones
+    network = TokenModel(symbols, length).to(run.device)  # below, `trainer.network` is this network
     # Twice the course's usual rate. Every step does the same work, so a GPU may `replay` it.
     trainer = Trainer(network, lr=1e-2, seed=run.args.seed, replay=True)
-    batch_loss = partial(mean_bound, trainer.network, language.to(run.device), n=96)
+    batch_loss = partial(mean_bound, trainer.network, language.to(run.device), n=B)
     # `fit` takes an optimiser step on each batch_loss(). It returns a frozen copy of the network,
     # in evaluation mode, whose weights are an average over the recent steps.
     return trainer.fit(batch_loss, run.args.steps, run.args.quiet)
@@ -426,21 +445,49 @@ def train_predictor(run: Run, language: Tensor) -> TokenModel:
 
 def load_model(path: str | Path, device: torch.device | str = "cpu") -> TokenModel:
     """The network that a run saved. `spell(model.draw([0] * 5))` gives five strings."""
-    return rebuild_model(path, "masked_diffusion", lambda saved: TokenModel(), device)
+
+    def untrained(saved: Checkpoint) -> TokenModel:
+        return TokenModel(saved.config.get("symbols", SYMBOLS), saved.config.get("length", LENGTH))
+
+    return rebuild_model(path, "masked_diffusion", untrained, device)
 
 
 if __name__ == "__main__":
     run.section("A trained network")
     valid_tokens = tokenise(grammar)  # [1134, 8]
+    knows_brackets = data is None
     if run.args.model:  # saved by an earlier run
         trained = load_model(run.args.model, run.device)
-    else:
+        knows_brackets = (trained.symbols, trained.length) == (SYMBOLS, LENGTH)
+    elif data is None:
         trained = train_predictor(run, valid_tokens)
         save_model(run, "masked_diffusion", trained)
-    reached = mean_bound(trained, valid_tokens, n=4096)
-    run.report({"bound of the model, and entropy": [reached, math.log(len(grammar))]})
+    else:
+        trained = train_predictor(run, data.tokens, data.symbols)
+        save_model(run, "masked_diffusion", trained, config_of(data))
 
-    valid = set(grammar)
+    if knows_brackets:
+        reached = mean_bound(trained, valid_tokens, n=4096)
+        run.report({"bound of the model, and entropy": [reached, math.log(len(grammar))]})
+    elif data is not None:
+        reached = mean_bound(trained, data.held_out, n=1024)
+        blind_cost = trained.length * math.log(len(trained.symbols))
+        run.report({"held-out bound, and a blind guess's": [reached, blind_cost]})
+    run.remark(
+        "After a full run on the brackets, the bound is close to the entropy.",
+        "Give --data a text file of your own. How many nats does a letter cost?",
+    )
+
+# %% [markdown]
+# ## How few steps will do?
+#
+# We decode with the one network, in fewer steps and in more, and count the valid strings. Your own
+# data have no such test, so of those we only write samples, one token at a time.
+
+
+# %% 10. Decoding in a few steps
+def compare_step_counts(run: Run, trained: Predictor) -> None:
+    valid = set(nested(LENGTH // 2))
     counts = [1, 2, 3, 4, 6, LENGTH]
     shares = []
     films = {}
@@ -462,6 +509,15 @@ if __name__ == "__main__":
     title = "Tokens drawn together do not agree"
     axes = "decoding steps", "share of valid strings"
     run.show("validity", plots.chart(title, {"valid": (counts, shares)}, *axes, markers=True))
+
+
+if __name__ == "__main__":
+    run.section("Decoding")
+    if knows_brackets:
+        compare_step_counts(run, trained)
+    else:
+        own_strings = in_parts(trained.draw, torch.zeros(run.args.samples), size=1000)
+        keep_strings(run, spell(own_strings, trained.symbols))
     run.remark(
         "After a full run nearly every string is valid in 8 steps, and hardly any in 1. It is the "
         "same network: brackets that are revealed together cannot see each other.",

@@ -16,6 +16,7 @@ from cis6270.grading.expect import expect
 from lecture_3.sampling import Level
 from lecture_5 import (
     couplings,
+    discrete_flows,
     distillation,
     fid,
     flow_maps,
@@ -646,3 +647,28 @@ def test_the_gradient_passes_through_every_step():
 def test_adapted_weight():
     weight, up, down = torch.ones(2, 1, 3), tensor([[1.0], [2]]), tensor([[1.0, 10, 100]])
     expect(reward_tuning.adapted_weight, weight, up, down, want=[[[2, 11, 101]], [[3, 21, 201]]])
+
+
+@exercise("reverse_rates")
+def test_reverse_rates():
+    rates, p = tensor([[-1.0, 1], [3, -3]]), tensor([0.2, 0.8])
+    expect(discrete_flows.reverse_rates, rates, p, want=[[-12, 12], [0.25, -0.25]])
+
+
+@exercise("push_law", part="one token")
+def test_pushing_one_token():
+    chances = tensor([[[0.5, 0.5, 0]], [[0, 0.2, 0.8]]])
+    expect(discrete_flows.push_law, tensor([0.4, 0.5]), chances, want=[0.2, 0.3, 0.4])
+
+
+@exercise("push_law", part="two tokens")
+def test_pushing_two_tokens():
+    chances = tensor([[[1.0, 0], [0.25, 0.75]], [[0.5, 0.5], [1, 0]]])
+    expect(discrete_flows.push_law, tensor([0.8, 0.2]), chances, want=[0.3, 0.6, 0.1, 0])
+
+
+@exercise("push_law", part="any length")
+def test_pushing_three_tokens():
+    chances = tensor([[[0.0, 1], [0.9, 0.1], [0.4, 0.6]]])
+    want = [0, 0, 0, 0, 0.36, 0.54, 0.04, 0.06]
+    expect(discrete_flows.push_law, tensor([1.0]), chances, want=want)

@@ -965,3 +965,33 @@ def adapters(draw):
     weight, rank = draw.normal(*draw.shape((2, 4))), draw.side(1, 3)
     up, down = draw.normal(len(weight), rank), draw.normal(rank, weight[0].numel())
     return {"weight": weight, "up": up, "down": down}
+
+
+# Section 5.11
+
+
+@Cases("reverse_rates")
+def chains(draw):
+    N = draw.side(2, 7)
+    jumps = draw.uniform(0, 3, N, N) * draw.mask(N, N, share=0.8)
+    return {"rates": jumps - jumps.sum(dim=1).diag(), "p": (2 * draw.normal(N)).softmax(0)}
+
+
+def laws_of_tokens(draw, length):
+    chances = (2 * draw.normal(draw.batch_size, length, draw.side(2, 4))).softmax(dim=2)
+    return {"p": draw.uniform(0, 0.3, draw.batch_size), "chances": chances}
+
+
+@Cases("push_law", part="one token")
+def single_tokens(draw):
+    return laws_of_tokens(draw, 1)
+
+
+@Cases("push_law", part="two tokens")
+def pairs_of_tokens(draw):
+    return laws_of_tokens(draw, 2)
+
+
+@Cases("push_law", part="any length")
+def longer_strings(draw):
+    return laws_of_tokens(draw, draw.each(3, 4, 5, 6))

@@ -20,7 +20,7 @@ from scipy.optimize import fsolve, minimize_scalar
 from scipy.stats import binom, chi, norm
 
 from lecture_3.exact_denoiser import gaussian
-from lecture_5 import flow_maps
+from lecture_5 import discrete_flows, flow_maps
 from lecture_5.couplings import sinkhorn
 from lecture_5.distillation import gaussian_flow_map
 from lecture_5.fid import frechet_distance, kid
@@ -272,3 +272,14 @@ def level_that_forgets():
         return regress(np.diag([1, sigma**2]), [1, 0], [[1, 1]])[1]
 
     return fsolve(lambda sigma: tuned_mean(sigma[0]) - 0.99, [8.0])[0]
+
+
+def one_bit_reversed():
+    return discrete_flows.reverse_rates(doubles([[-1, 1], [1, -1]]), doubles([0.3, 0.7])).tolist()
+
+
+def one_bit_sampler():
+    """The chances of a step of the course's sampler, over its length."""
+    denoise, pi = discrete_flows.perfect_denoiser(doubles([0.1, 0.9]), 2, 1), doubles([0.5, 0.5])
+    chances = discrete_flows.step_chances(denoise, torch.tensor([[0], [1]]), 0.5, 0.4, pi, 2)
+    return (chances[:, 0] / 0.1).tolist()
