@@ -45,6 +45,10 @@ def spelt(tokens: Tensor, symbols: str) -> list[str]:
     return ["".join(symbols[token] for token in row) for row in tokens.tolist()]
 
 
+def tokens_of(strings: list[str], symbols: str) -> Tensor:
+    return torch.tensor([[symbols.index(symbol) for symbol in string] for string in strings])
+
+
 def synthetic_dna() -> Sequences:
     """Six bases. The motif stands at a random place, and the class sets the chances of the rest."""
     strings, laws = all_strings(len(BASES), DNA_LENGTH), []

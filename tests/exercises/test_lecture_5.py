@@ -25,6 +25,7 @@ from lecture_5 import (
     latent_diffusion,
     masked_diffusion,
     reward_tuning,
+    simplex_flows,
     steering,
 )
 from lecture_5.masked_diffusion import MASK
@@ -672,3 +673,51 @@ def test_pushing_three_tokens():
     chances = tensor([[[0.0, 1], [0.9, 0.1], [0.4, 0.6]]])
     want = [0, 0, 0, 0, 0.36, 0.54, 0.04, 0.06]
     expect(discrete_flows.push_law, tensor([1.0]), chances, want=want)
+
+
+@exercise("simplex_velocity")
+def test_simplex_velocity():
+    x, posterior, speeds = tensor([0.2, 0.3, 0.5]), tensor([0.5, 0.5, 0]), tensor([4.0, 2, 9])
+    expect(simplex_flows.simplex_velocity, x, posterior, speeds, want=[1.4, 0.1, -1.5])
+
+
+def steady(x, kappa):
+    return torch.ones_like(x)
+
+
+@exercise("follow_simplex", part="velocity")
+def test_a_short_step_follows_the_posterior():
+    def velocity(follow):  # the posterior is (0.04, 0.64) over its sum
+        x = tensor([0.2, 0.8], dtype=torch.float64)
+        return follow(lambda evidence: evidence, x, [2.0, 2 + 1e-7], steady).diff(dim=0) / 1e-7
+
+    expect(velocity, simplex_flows.follow_simplex, want=[[1 / 17 - 0.2, 16 / 17 - 0.8]])
+
+
+@exercise("follow_simplex", part="Heun")
+def test_heuns_steps_on_the_simplex():
+    # The first letter is sure, and C = kappa / 4. The gap to its corner is multiplied by 11 / 16.
+    def sure(evidence):
+        return tensor([1000.0, 0])
+
+    def speed(x, kappa):
+        return torch.full_like(x, kappa / 4)
+
+    want = [[0.2, 0.8], [1 - 0.55, 0.55]]
+    expect(simplex_flows.follow_simplex, sure, tensor([0.2, 0.8]), [1.0, 2.0], speed, want=want)
+
+
+@exercise("follow_simplex", part="edges")
+def test_a_coordinate_of_zero():
+    # At kappa = 0 the posterior is even. The trial step ends at (1/2, 1/2), where it is even too.
+    want = [[1, 0], [0.75, 0.25]]
+    expect(
+        simplex_flows.follow_simplex, lambda e: e, tensor([1.0, 0]), [0.0, 1.0], steady, want=want
+    )
+
+
+@exercise("great_circle")
+def test_great_circle():
+    y0, y1 = tensor([1.0, 0]), tensor([0.5, math.sqrt(0.75)])  # 60 degrees apart
+    want = [math.cos(math.radians(15)), math.sin(math.radians(15))]
+    expect(simplex_flows.great_circle, y0, y1, 0.25, want=want)

@@ -995,3 +995,57 @@ def pairs_of_tokens(draw):
 @Cases("push_law", part="any length")
 def longer_strings(draw):
     return laws_of_tokens(draw, draw.each(3, 4, 5, 6))
+
+
+# Section 5.12
+
+
+def blends(draw, *shape):
+    return draw.normal(*shape).softmax(dim=-1)
+
+
+@Cases("simplex_velocity")
+def blends_and_pulls(draw):
+    shape = *draw.shape((1, 2)), draw.side(2, 5)
+    speeds = draw.uniform(0, 2, *shape)
+    return {"x": blends(draw, *shape), "posterior": blends(draw, *shape), "speeds": speeds}
+
+
+def gliding(draw, kappas):
+    return {
+        "denoise": lambda evidence: (
+            evidence + (evidence.roll(1, -1) / 9).sin() + 1000 * (draw.index == 9)
+        ),
+        "x": blends(draw, *draw.shape((1, 2)), draw.side(2, 5)),
+        "kappas": kappas,
+        "speed": lambda x, kappa: (1 + x) / (3 + kappa),
+    }
+
+
+def first_velocity(function, arguments):
+    return function(*arguments.values()).diff(dim=0) * 2**24
+
+
+@Cases("follow_simplex", part="velocity", dtypes=(torch.float64,), observe=first_velocity)
+def short_glides(draw):
+    return gliding(draw, [draw.each(0.5, 2.0, 5.0), draw.each(0.5, 2.0, 5.0) + 2**-24])
+
+
+@Cases("follow_simplex", part="Heun")
+def long_glides(draw):
+    return gliding(draw, draw.uniform(0.2, 1, draw.each(2, 3, 6, 1)).cumsum(0).tolist())
+
+
+@Cases("follow_simplex", part="edges")
+def glides_from_an_edge(draw):
+    arguments = gliding(draw, [0.0, draw.number(0.2, 1), 1.5])
+    arguments["x"][..., 0] = 0
+    arguments["x"] /= arguments["x"].sum(dim=-1, keepdim=True)
+    return arguments
+
+
+@Cases("great_circle", tolerance=1e-3)
+def arcs(draw):
+    shape = *draw.shape((1, 2)), draw.side(3, 6)
+    y0, y1 = nn.functional.normalize(draw.normal(2, *shape), dim=-1)
+    return {"y0": y0, "y1": y1, "t": draw.number(0, 1)}

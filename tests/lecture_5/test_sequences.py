@@ -12,7 +12,7 @@ from cis6270.console import InputError
 from lecture_5.helpers import sequences
 from lecture_5.helpers.sequences import all_strings, law_of, read_sequences, spelt, synthetic_dna
 
-SCRIPTS = ["masked_diffusion", "discrete_flows"]
+SCRIPTS = ["masked_diffusion", "discrete_flows", "simplex_flows"]
 GENES = ["".join(random.Random(seed).choices("ACGT", k=60)) for seed in range(4)]
 FASTA = "".join(f">gene {i}, 100%\n{gene}\n" for i, gene in enumerate(GENES))
 PROSE = " ".join(f"café number {i} is open," for i in range(12))

@@ -24,6 +24,8 @@ from lecture_5 import discrete_flows, flow_maps
 from lecture_5.couplings import sinkhorn
 from lecture_5.distillation import gaussian_flow_map
 from lecture_5.fid import frechet_distance, kid
+from lecture_5.helpers.dirichlet import dirichlet_speed
+from lecture_5.simplex_flows import follow_simplex
 from lecture_5.steering import systematic
 
 
@@ -283,3 +285,19 @@ def one_bit_sampler():
     denoise, pi = discrete_flows.perfect_denoiser(doubles([0.1, 0.9]), 2, 1), doubles([0.5, 0.5])
     chances = discrete_flows.step_chances(denoise, torch.tensor([[0], [1]]), 0.5, 0.4, pi, 2)
     return (chances[:, 0] / 0.1).tolist()
+
+
+def coin_speed():
+    return dirichlet_speed(doubles([0.5, 0.5]), 1.0)[0].item()
+
+
+def coin_ends(p, starts):
+    """By the course's flow, to kappa = 3."""
+    x, prior = torch.stack([doubles(starts), 1 - doubles(starts)], dim=1), doubles([p, 1 - p]).log()
+    kappas = (4 ** np.linspace(0, 1, 101) - 1).tolist()
+    return follow_simplex(lambda evidence: evidence + prior, x, kappas)[-1, :, 0].numpy()
+
+
+def coin_heads():
+    starts = np.linspace(0.1, 0.2, 101)
+    return 1 - np.interp(0.5, coin_ends(0.9, starts), starts)
