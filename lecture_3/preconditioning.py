@@ -226,7 +226,7 @@ class Preconditioner(nn.Module):
 class EDMPreconditioner(Preconditioner):
     """The factors of cell 03, for data of size `sigma_data`."""
 
-    shared = ("sigma_data",)
+    shared: tuple[str, ...] = ("sigma_data",)
 
     def __init__(self, model: Model, sigma_data: float = 0.5) -> None:
         super().__init__(model)

@@ -474,7 +474,7 @@ def attention_maps(queries: Tensor, keys: Tensor, present: Tensor, heads: int, H
 
     `queries` [B, H W, heads d] has the pixels in reading order, and `keys` is [B, M, heads d].
     In both, head i has the numbers i d to (i + 1) d - 1. `present` [B, M] is True for at least one
-    word of each prompt; any other word's map is 0. A match may be in the thousands, of either sign.
+    word of each prompt; where it is False, the map is 0. A match may be huge, of either sign.
     """
     # BEGIN SOLUTION
     q = queries.unflatten(2, (heads, -1))  # [B, H W, heads, d]

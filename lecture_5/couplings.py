@@ -260,7 +260,7 @@ if __name__ == "__main__":
         c = entropic_covariance(temperature)
         x0, x1 = gaussian_pairs(c, len(halfway))
         x = brownian_bridge(x0, x1, halfway, temperature, torch.randn_like(x0))
-        exact = bridge_variance(c, halfway[0], temperature)
+        exact = bridge_variance(c, halfway[0], temperature).item()
         run.check(f"temperature {temperature:g}", x.var(), exact, tolerance=0.01)
     run.remark(
         "As it cools the bridge becomes optimal transport, whose deviation halfway is 0.75.",
@@ -290,11 +290,13 @@ def refit(c: float, temperature: float) -> float:
 
 if __name__ == "__main__":
     run.section("Fitting again and again, from independent pairs, at the temperature 1")
+    temperature = 1.0
     history = [0.0]
     for _ in range(10):
-        history.append(refit(history[-1], temperature=1.0))
+        history.append(refit(history[-1], temperature))
     run.report({"c after rounds 1, 2 and 3": history[1:4]}, places=6)
-    run.check("after 10 rounds, and Sinkhorn's", history[-1], entropic_covariance(1.0), 1e-6, 6)
+    limit = entropic_covariance(temperature)
+    run.check("after 10 rounds, and Sinkhorn's", history[-1], limit, 1e-6, places=6)
     run.remark(
         "Two different methods reach one coupling. This one needs no table, so it suits images.",
         "Set the temperature to 0, which is reflow itself. How many rounds does it take?",

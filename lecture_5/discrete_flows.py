@@ -59,10 +59,11 @@ if __name__ == "__main__":
     add_sequence_flags(parser)
     run = Run(parser, flags="")
     take_folder(run, "discrete_flows")
-    data = sequences_from_flags(run, "discrete_flows")  # for cell 09: synthetic DNA, or your file
     run.introduce()
+    # For the training cell: your own file, or else synthetic DNA.
+    data = sequences_from_flags(run, "discrete_flows")
     run.remark(
-        "Only cell 09 trains a network. Up to there, every number is exact.",
+        "Only cell 09 trains a network. Up to there, every denoiser and ratio is exact.",
         'For a quick look, write flags="--steps 20" in this cell and run it again.',
     )
 
@@ -293,7 +294,7 @@ if __name__ == "__main__":
         bits = sample_strings(denoise_pair, 20_000, 2, pi, V=2, steps=4)  # [20000, 2]
         run.report({name: (bits[:, 0] != bits[:, 1]).double().mean()})
     run.remark(
-        "Both are too high, though the denoiser is perfect: bits that jump together cannot agree.",
+        "Both are too high, with a perfect denoiser: bits that jump together agree only by luck.",
         "Take 100 steps. Can you still tell the error from the noise of 20,000 draws?",
     )
 

@@ -384,7 +384,7 @@ if __name__ == "__main__":
 #
 # The $z_i$ and $\epsilon$ are standard noise. No network is asked, and yet we are at $\sigma = 5$.
 
-# %% 08. Starting at sigma = 5
+# %% 08. Starting below the top level
 TOP = 1  # images start at GRID[TOP], which is 5
 IMAGE_LEVELS = {1: [5.0, 0.0], 2: [5.0, 0.85, 0.0]}  # by number of jumps
 
@@ -457,7 +457,8 @@ def draw_from(x: Tensor, labels: Tensor, model: ImageModel, sigmas: Any, solver:
 
     def draw(rows: Tensor) -> Tensor:
         """A part of the images, small enough to fit in memory."""
-        part, condition = x[rows].to(device), labels[rows].to(device)
+        part = x[rows].to(device)
+        condition = labels[rows].to(device)
         return sample(model, SCHEDULER, part, sigmas, solver, condition=condition, clip=1.0)
 
     return in_parts(draw, torch.arange(len(x)), size=200)
@@ -497,13 +498,15 @@ if __name__ == "__main__":
         student.save(run)
 
         starts = in_parts(student.start, contest.labels, size=200)  # [samples, C, H, W]
-        walk = partial(draw_from, starts, contest.labels)
+        from_starts = partial(draw_from, starts, contest.labels)
         # Images by number of evaluations. At 1 and 2, both models are asked at the same levels.
-        by_student = {n: walk(student.network, IMAGE_LEVELS[n], jump_and_renoise) for n in (1, 2)}
+        by_student = {
+            n: from_starts(student.network, IMAGE_LEVELS[n], jump_and_renoise) for n in (1, 2)
+        }
         # `heun` would ask the teacher twice in a step. `ddim` asks once, and adds no fresh noise.
-        by_teacher = {n: walk(teacher, IMAGE_LEVELS[n], ddim) for n in (1, 2)}
+        by_teacher = {n: from_starts(teacher, IMAGE_LEVELS[n], ddim) for n in (1, 2)}
         # The very steps that the student was taught: two evaluations each, and one for the last.
-        by_teacher[7] = walk(teacher, GRID[TOP:], heun)
+        by_teacher[7] = from_starts(teacher, GRID[TOP:], heun)
 
         teacher_scores = contest.score_by_steps("teacher", by_teacher)
         student_scores = contest.score_by_steps("student", by_student)

@@ -170,9 +170,10 @@ def terms_of_identity(data: Mixture, x: Tensor, t: float, r: float) -> list[Tens
 
 if __name__ == "__main__":
     run.section("The jump from x = 0.5 at t = 0.8, down to r = 0.2")
-    u, v, du_dt = (term.item() for term in terms_of_identity(humps, start, t=0.8, r=0.2))
+    t, r = 0.8, 0.2
+    u, v, du_dt = (term.item() for term in terms_of_identity(humps, start, t, r))
     run.report({"u, v, du/dt": [u, v, du_dt]})
-    run.check("v - (t - r) du/dt, and u", v - 0.6 * du_dt, u, tolerance=1e-6)
+    run.check("v - (t - r) du/dt, and u", v - (t - r) * du_dt, u, tolerance=1e-6)
     run.remark(
         "Here v even has the wrong sign: the path is about to turn. The second term knows that.",
         "Raise r to 0.79. What becomes of the gap between u and v?",

@@ -51,10 +51,9 @@ if __name__ == "__main__":
     add_sequence_flags(parser)
     run = Run(parser, flags="")
     take_folder(run, "masked_diffusion")
-    data = sequences_from_flags(
-        run, "masked_diffusion", default=None
-    )  # for cell 09, if you give any
     run.introduce()
+    # For the training cell: your own file, or else no data.
+    data = sequences_from_flags(run, "masked_diffusion", default=None)
     run.remark(
         "Only cell 09 trains a network. The others need none.",
         'For a quick look, write flags="--steps 20" in this cell and run it again.',

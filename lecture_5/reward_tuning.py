@@ -166,7 +166,8 @@ if __name__ == "__main__":
 # %% [markdown]
 # ## A trap: the start cannot be tuned
 #
-# Tuning changes a sampler's steps. It cannot change the noise that the sampler starts from. So the
+# Tuning changes a sampler's steps, and pays for each change by how far it moves that step's law
+# (cell 05). It cannot change the noise that the sampler starts from. So the
 # best that it can do is to tilt the law of the end *given the start*. If the start all but decides
 # the end, there is little left to tilt.
 #
@@ -201,8 +202,8 @@ if __name__ == "__main__":
     for g in (0.0, 0.5, 1.0):
         run.check(f"g = {g}", 2 * variance_given_start(g), best_tuned_mean(g), tolerance=0.025)
     run.remark(
-        "With no fresh noise nothing can be tuned. Only a sampler that forgets its start finds the "
-        "tilt. DDPM from a high noise level does, so we tune with that.",
+        "With no fresh noise, no change can be paid for. Only a sampler that forgets its start "
+        "finds the tilt. DDPM from a high noise level does, so we tune with that.",
         "Add g = 2. How near does it come?",
     )
 
@@ -235,9 +236,10 @@ def charged_walk(
     """Samples [B, ...] and the KL [B] of each one's path, from x [B, ...] at the level sigmas[0].
 
     The levels fall, and are all above 0; a is 1. `ddpm_posterior(Level(1, now), Level(1, to))`
-    gives A, B and v. Each step calls `noise(x)` once for its z. From the last level, the frozen
-    model's estimate is the sample. A model takes (x, sigma [B]). Gradients must pass everywhere:
-    through the states too, and so through the frozen model's input.
+    gives A, B and v. A step goes to A x0 + B x + sqrt(v) z, with the tuned model's x0, and calls
+    `noise(x)` once for z. The KL is summed over the steps, and over all of a sample's numbers.
+    From the last level, the frozen model's estimate is the sample. A model takes (x, sigma [B]).
+    Gradients must pass everywhere: through the states too, and so through the frozen model's input.
     """
     # BEGIN SOLUTION
     kl = x.new_zeros(len(x))  # [B]

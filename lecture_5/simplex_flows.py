@@ -2,7 +2,7 @@
 """
 # Flows on the simplex
 
-A token that jumps is all or nothing, and two that jump together cannot agree. Here is another way.
+A token that jumps is all or nothing, and two that jump together are blind to each other.
 Let a noisy token be a *blend* of letters, such as 60% A, 30% B and 10% C. Blends form a continuous
 space, the *simplex*, whose corners are the pure letters. So a token can glide to its corner, by an
 ordinary flow, and all the tokens can make up their minds together, a little at a time.
@@ -59,8 +59,9 @@ if __name__ == "__main__":
     add_sequence_flags(parser)
     run = Run(parser, flags="")
     take_folder(run, "simplex_flows")
-    data = sequences_from_flags(run, "simplex_flows")  # for cell 08: synthetic DNA, or your file
     run.introduce()
+    # For the training cell: your own file, or else synthetic DNA.
+    data = sequences_from_flags(run, "simplex_flows")
     run.remark(
         "Only the last cell trains a network.",
         'For a quick look, write flags="--steps 20 --samples 500" in this cell and run it again.',
@@ -196,7 +197,7 @@ def follow_simplex(
 
     `denoise` takes the log evidence, kappa log x, and returns logits, which may be huge.
     `speed(x, kappa)` gives C. Both have the shape of x. Take one step of Heun's from each kappa to
-    the next. A coordinate may be 0: before the logarithm, raise any below 1e-12 to that.
+    the next. A coordinate may be 0 or less: in the logarithm only, raise any to at least 1e-12.
     """
 
     # BEGIN SOLUTION
@@ -389,7 +390,7 @@ if __name__ == "__main__":
         run.show("law", figures.laws(truth, {"Dirichlet": counted}))
     run.remark(
         "After a full run the samples' law is close to the truth, from 24 evaluations. No token "
-        "jumps, so what error there is belongs to the network, or to the counting.",
+        "jumps, so the error is the network's, the counting's, and that of Heun's steps.",
         "Make KAPPAS four steps. What share of the strings then lacks the motif?",
     )
     run.finish()

@@ -230,7 +230,7 @@ if __name__ == "__main__":
 # This is **sequential Monte Carlo**.
 #
 # As a gift, the mean weights of all the levels multiply to an estimate of $E[h]$ over the data,
-# which is the evidence.
+# which is the evidence, up to the likelihood's constant.
 
 
 # %% 05. Steering a sampler
@@ -246,11 +246,13 @@ def steer(
     """The particles [G K, ...] at the end of `path`, and each group's log estimate of E[h], [G].
 
     x is [G K, ...], group after group. The first four arguments are as for `walk`, which you may
-    call; the path ends at sigma = 0. Before each step, weigh the particles by the potential of
-    their estimates x0, at the level that they are on. Hand log w [G, K] to `choose`, which returns
-    the survivors [G, K], numbered within their groups. The solver then steps those: give it their
-    x, x0 and eps. (It does not read `previous`.) After the last step weigh and choose once more,
-    with the states themselves for estimates. log h may be huge.
+    call; the path ends at sigma = 0. Before each step, find h from the particles' estimates x0, at
+    the level that they are on. Hand log w [G, K] to `choose`, which returns the survivors [G, K],
+    numbered within their groups. A copy inherits its parent's h, for the next w. The solver then
+    steps the survivors: give it their x, x0 and eps. (It does not read `previous`.)
+
+    After the last step weigh and choose once more, with the states themselves for estimates.
+    The log estimate sums, over all weighings, the log of the group's mean w. log h may be huge.
     """
     # BEGIN SOLUTION
     G = len(x) // K
@@ -353,8 +355,8 @@ if __name__ == "__main__":
         rows[f"K = {K}"] = answers
     run.show("inpainting", sheet_of_rows("More particles, a closer fit", rows))
     run.remark(
-        "With more particles the top fits better, and the bottom goes with it. But guidance "
-        "fitted the top exactly, with one particle: in many dimensions, choosing is slow.",
+        "With more particles the top fits better, and the bottom goes with it. But Section 5.4 "
+        "needed only one sample: in many dimensions, choosing costs far more than pushing.",
         "Set s to 0.1, so that the first steps kill nearly all. Is the fit better, or worse?",
     )
 

@@ -2,10 +2,12 @@
 
 import ast
 import importlib.util
+import io
 import json
 import re
 import symtable
 import sys
+from contextlib import redirect_stdout
 
 import jupytext
 import pytest
@@ -15,6 +17,8 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell
 
 QUICK = "--steps 20 --samples 16 --quiet"
+# The others run as the program but in the test's own process, which has torch loaded already.
+IN_A_NEW_PROCESS = "first_model", "guidance", "lightning_training", "masked_diffusion"
 HAS_LIGHTNING = importlib.util.find_spec("lightning") is not None
 RUNNABLE = [s for s in SCRIPTS if HAS_LIGHTNING or s.stem != "lightning_training"]
 each_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
@@ -120,11 +124,16 @@ def printed(cell):
 
 
 @each_script
-def test_shell_and_kernel_agree(script, tmp_path):
+def test_shell_and_kernel_agree(script, tmp_path, monkeypatch):
     """From another folder on a cp1252 console; then cell by cell, as VS Code starts a kernel."""
     skip_without_extra(script)
     out = tmp_path / "台风"
-    python(script, *QUICK.split(), "--out", out, cwd=tmp_path, PYTHONIOENCODING="cp1252")
+    if script.stem in IN_A_NEW_PROCESS:
+        python(script, *QUICK.split(), "--out", out, cwd=tmp_path, PYTHONIOENCODING="cp1252")
+    else:
+        monkeypatch.chdir(tmp_path)
+        with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")):
+            run_here(script, out, *QUICK.split())
     saved = json.loads((out / "run.json").read_text(encoding="utf-8"))
     assert saved["config"]["steps"] == 20 and saved["report"]
 
@@ -206,15 +215,16 @@ def test_bad_input_gets_one_line_before_any_work(flags, says, tmp_path):
     "script, flags",
     [
         ("lecture_4/image_diffusion.py", "--size 1000"),
-        ("lecture_4/image_diffusion.py", "--size 216 --precision float32"),
-        ("lecture_4/image_diffusion.py", "--size 296 --precision bfloat16"),
+        ("lecture_4/image_diffusion.py", "--size 296 --precision float32"),
+        ("lecture_4/image_diffusion.py", "--size 384 --precision bfloat16"),
         ("lecture_4/image_diffusion.py", "--size 128 --samples 100000"),
         ("lecture_4/conditional_diffusion.py", "--batch-size 1024"),
         ("lecture_4/storm_metrics.py", "--steps 512 --samples 10000"),
         ("lecture_4/conditional_diffusion.py", "--size 64 --batch-size 1024 --dim 128"),
     ],
 )
-def test_work_past_a_limit_is_refused(script, flags, tmp_path):
+def test_work_past_a_limit_is_refused(script, flags, tmp_path, monkeypatch):
+    monkeypatch.setattr("cis6270.training.Trainer.step", lambda *_: pytest.fail("it trains"))
     with pytest.raises(ValueError, match="the limit is"):
         run_here(script, tmp_path, *flags.split())
 

@@ -101,12 +101,17 @@ def _mark_reading(exercise: Exercise, builder: Callable[[], Callable], wanted: O
     return Verdict(failures, known or _evident_mistake(trial, outcomes, differences))
 
 
+@cache
+def _planted_trial(name: str, code: str) -> Trial:
+    exercise = exercises()[name]
+    return try_public(exercise, build(exercise, code))
+
+
 def _known_mistake(exercise: Exercise, trial: Trial, outcomes: Outcomes) -> str:
     """The diagnosis of a listed mistake that gives the same values as the answer."""
     for code, diagnosis in exercise.planted():
-        function = build(exercise, code)
-        if try_public(exercise, function).matches(trial.answers):
-            theirs = try_hidden(exercise, function)
+        if _planted_trial(exercise.name, code).matches(trial.answers):
+            theirs = try_hidden(exercise, build(exercise, code))
             if not any(_differences(outcomes, theirs) + _differences(theirs, outcomes)):
                 return diagnosis
     return ""

@@ -19,7 +19,7 @@ SECONDS = 10.0  # for each exercise
 MEGABYTES = 256  # above what the worker holds once torch is imported
 START_SECONDS = 180.0
 PATIENCE = 5  # once so many answers have stopped the worker, the others get a quarter of the time
-BUDGET = 48  # times SECONDS for a whole submission: eight minutes, of Gradescope's default ten
+BUDGET = 54  # times SECONDS for a whole submission: nine minutes, of Gradescope's default ten
 
 
 def run_jobs(jobs: list[tuple[str, str]], seconds: float = SECONDS) -> list[Verdict]:

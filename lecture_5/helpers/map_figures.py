@@ -23,8 +23,14 @@ def maps(
     grid = torch.linspace(-4, 3, 300)
     right.fill_between(grid, log_density(grid[:, None]).exp(), color="0.85", label="data")
     for index, (name, x) in list(enumerate(landings.items()))[-2:]:
-        style = {"color": plots.COLOURS[index], "linestyle": plots.DASHES[index], "linewidth": 1.6}
-        right.hist(x[:, 0].numpy(), 56, (-4, 3), density=True, histtype="step", label=name, **style)
+        style: dict = {
+            "color": plots.COLOURS[index],
+            "linestyle": plots.DASHES[index],
+            "linewidth": 1.6,
+        }
+        right.hist(
+            x[:, 0].numpy(), 56, range=(-4, 3), density=True, histtype="step", label=name, **style
+        )
     right.set(xlabel="where it lands", ylabel="density")
     right.legend(loc="upper left")
     return fig

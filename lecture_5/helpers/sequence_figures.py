@@ -38,12 +38,19 @@ def triangles(title: str, panels: Mapping[str, Tensor]) -> plots.Figure:
         places = points.float() @ corners
         ax.fill(*corners.T, facecolor="0.97", edgecolor="0.4")
         if points.ndim == 2:
-            ax.scatter(*places[:1500].T, s=3, color=plots.BLUE, alpha=0.5, linewidths=0)
+            ax.scatter(
+                places[:1500, 0], places[:1500, 1], s=3, color=plots.BLUE, alpha=0.5, linewidths=0
+            )
         else:
             for path, letter in zip(places.unbind(1), points[-1].argmax(dim=1), strict=True):
                 ax.plot(*path.T, color=plots.COLOURS[letter], linewidth=0.7, alpha=0.8)
                 ax.scatter(
-                    *path[0], s=9, facecolors="white", edgecolors=plots.COLOURS[letter], zorder=3
+                    path[0, 0],
+                    path[0, 1],
+                    s=9,
+                    facecolors="white",
+                    edgecolors=plots.COLOURS[letter],
+                    zorder=3,
                 )
         for letter, (x, y) in zip("ABC", corners.tolist(), strict=True):
             ax.text(x, y + (0.05 if y else -0.07), letter, ha="center", va="center", weight="bold")

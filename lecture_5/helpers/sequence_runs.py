@@ -31,7 +31,9 @@ def sequences_from_flags(run: Run, kind: str, default: str | None = SYNTHETIC) -
     if name is None or name == SYNTHETIC:
         run.refuse("length", because="it is for a file of your own, given as --data")
         return None if name is None else synthetic_dna()
-    return read_sequences(user_path(name), run.args.length)
+    data = read_sequences(user_path(name), run.args.length)
+    run.report({"--data was read as": data.reading})
+    return data
 
 
 def config_of(data: Sequences) -> dict[str, Any]:

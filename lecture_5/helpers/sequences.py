@@ -27,6 +27,7 @@ class Sequences(NamedTuple):
     labels: Tensor  # [N] all 0 if there are no classes
     held_out: Tensor  # [M, L]
     law: Tensor | None = None  # [classes + 1, V^L] of `all_strings`, if known; last for any class
+    reading: str = ""  # how a file was understood
 
 
 def all_strings(V: int, length: int) -> Tensor:
@@ -67,29 +68,35 @@ def synthetic_dna() -> Sequences:
     return Sequences(BASES, DNA_CLASSES, tokens[2000:], labels[2000:], tokens[:2000], law)
 
 
-def _pieces(path: Path) -> tuple[list[str], bool]:
-    """The unbroken stretches of a file, and whether they are nucleotides."""
+def _pieces(path: Path) -> tuple[list[str], str]:
+    """The unbroken stretches of a file, and what they are: text, nucleotides or amino acids."""
     with reading(path, "UTF-8 text file"):
         if path.stat().st_size > MOST_BYTES:
             raise InputError(f"{path} is too large: the limit is {MOST_BYTES // 2**20} MB")
         text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig")).strip()
     if odd := re.search(r"[\x00-\x08\x0e-\x1f]", text):
         raise InputError(f"{path} is not UTF-8 text: it holds the control code {odd[0]!r}")
+    if re.match(r"@.*\n[A-Za-z]+\n\+|LOCUS  ", text):
+        raise InputError(f"{path} is FASTQ or GenBank: convert it to FASTA")
     records = re.split(r"^[ \t]*[>;].*", text, flags=re.MULTILINE)
-    stray = re.search(r"[^A-Za-z\s*-]", "".join(records))
-    if path.suffix.lower() not in FASTA and (stray or not text.startswith(">")):
-        return [" ".join(text.split())], False
+    if len(records) == 1:  # with no headers, we cannot know that two lines belong together
+        records = text.splitlines()
+    joined = "*".join(re.sub(r"[\s-]", "", record) for record in records).upper()
+    bases, letters = sum(map(joined.count, "ACGTUN")), len(joined) - joined.count("*")
+    nucleotides, stray = bases >= 0.9 * letters, re.search(r"[^A-Z*]", joined)
+    if not (nucleotides or path.suffix.lower() in FASTA or text.startswith(">") and not stray):
+        return [" ".join(text.split())], "text"
     if stray:
         raise InputError(f"{path} has {stray[0]!r} in a sequence, where FASTA has only letters")
-    joined = "*".join(re.sub(r"[\s-]", "", record) for record in records).upper()
-    nucleotides = sum(map(joined.count, "ACGTUN*")) >= 0.9 * len(joined)
-    return re.findall("[ACGTU]+" if nucleotides else "[A-Z]+", joined), nucleotides
+    if nucleotides:
+        return re.findall("[ACGTU]+", joined), "nucleotides"
+    return re.findall("[A-Z]+", joined), "amino acids"
 
 
 def read_sequences(path: Path, length: int) -> Sequences:
     """Overlapping windows of a file. The last tenth are held out, and overlap no others."""
-    pieces, nucleotides = _pieces(path)
-    pieces = [piece for piece in pieces if len(piece) >= length]
+    found, kind = _pieces(path)
+    pieces = [piece for piece in found if len(piece) >= length]
     symbols = "".join(sorted(set("".join(pieces))))
     sizes = np.array([len(piece) for piece in pieces], dtype=np.int64)
     counts = sizes - length + 1
@@ -110,8 +117,11 @@ def read_sequences(path: Path, length: int) -> Sequences:
     training = tokens[: int((starts + length <= starts[first_held_out]).sum())]
 
     labels = torch.zeros(len(training), dtype=torch.long)
-    if nucleotides:
+    if kind == "nucleotides":
         strong = torch.tensor([symbol in "GC" for symbol in symbols])[training].sum(dim=1)
         labels = (strong > strong.median()).long()
     classes = DNA_CLASSES if labels.any() else ()
-    return Sequences(symbols, classes, training, labels, tokens[first_held_out:])
+    told = f"{kind}: {len(symbols)} symbols, {len(training)} windows to train on"
+    if short := len(found) - len(pieces):
+        told += f"; {short} of {len(found)} stretches are shorter than --length, and left out"
+    return Sequences(symbols, classes, training, labels, tokens[first_held_out:], reading=told)

@@ -18,7 +18,7 @@ def posterior(
         ax.hist(
             x[:, 0].numpy(),
             60,
-            (-3.5, 2.5),
+            range=(-3.5, 2.5),
             density=True,
             alpha=0.6,
             color=plots.BLUE,

@@ -1,5 +1,7 @@
 """Each exercise's checks: they pass its solution, and catch and name its listed mistakes."""
 
+from functools import cache
+
 import pytest
 from helpers import ROOT
 
@@ -40,7 +42,8 @@ def test_the_hidden_cases_suit_the_solution(exercise):
 
 
 @each_exercise
-def test_planted_mistakes_lose_points_and_are_named(exercise):
+def test_planted_mistakes_lose_points_and_are_named(exercise, monkeypatch):
+    monkeypatch.setattr(marking, "reference_outcomes", cache(marking.reference_outcomes))
     notes = (ROOT / f"notes/chapter_{exercise.lecture}.md").read_text(encoding="utf-8")
     assert len(exercise.mistakes) >= 2 and f"## {exercise.section} " in notes
     for code, diagnosis in exercise.planted():

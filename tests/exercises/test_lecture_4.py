@@ -354,8 +354,8 @@ def test_min_snr_factor():
 
 @exercise("bag_of_words")
 def test_bag_of_words():
-    vectors = tensor([[[1.0, 2], [100, 100], [3, 6]], [[5, 5], [7, 7], [9, 9]]])
-    present = tensor([[True, False, True], [False, False, False]])
+    vectors = tensor([[[1.0, 2], [100, 100], [3, 6], [0, 1]], [[5, 5], [7, 7], [9, 9], [1, 0]]])
+    present = tensor([[True, False, True, False], [False] * 4])
     expect(text_conditioning.bag_of_words, vectors, present, want=[[2, 4], [0, 0]])
 
 

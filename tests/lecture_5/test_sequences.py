@@ -55,6 +55,8 @@ def test_windows_stay_within_a_record_and_the_held_out_ones_share_no_letter(tmp_
         ("a", FASTA.replace("AC", "A \n\nC").rstrip()),
         ("a.fna", "; a comment\n" + FASTA.replace("GT", "G-T") + ">short\nACG\n"),
         ("a.fa", "NNN".join(GENES)),
+        ("a.fa", "\n".join(GENES)),
+        ("list.txt", "\r\n".join(GENES).lower()),
     ],
 )
 def test_fasta_as_it_is_saved(name, content, tmp_path):
@@ -78,6 +80,7 @@ def test_text_as_it_is_saved(content, tmp_path):
 def test_a_quotation_is_text_and_a_protein_keeps_its_letters(tmp_path):
     assert windows(read(tmp_path, f"> quoted\n{PROSE}"))[0] == "> quoted"
     protein = read(tmp_path, ">p\n" + "MKLVNQEFA" * 9 + "*\n")
+    assert "1 of 2 stretches" in read(tmp_path, f">a\n{GENES[0]}\n>b\nACG").reading
     assert protein.symbols == "AEFKLMNQV" and protein.classes == ()
 
 
@@ -87,10 +90,11 @@ def test_a_quotation_is_text_and_a_protein_keeps_its_letters(tmp_path):
         ("a.txt", "", "0 stretches"), ("a.fa", ">x\nACGTACGTACGT", "smaller --length"),
         ("a.txt", PROSE.encode("cp1252"), "UTF-8"), ("a.txt", PROSE.encode("utf-16"), "UTF-8"),
         ("a.txt", FASTA.encode("utf-16-le"), "control code"), ("a.fa", FASTA + "61 ACGT", "'6'"),
-        ("a.fa.gz", gzip.compress(FASTA.encode()), "UTF-8"), ("a.txt", "a" * 99, "1 different"),
+        ("a.fa.gz", gzip.compress(FASTA.encode()), "UTF-8"), ("a.txt", "z" * 99, "1 different"),
         ("a.txt", "".join(map(chr, range(0x4E00, 0x5000))), "512 different"),
+        ("a.txt", FASTA + "AC.GT", "'.'"), ("a.txt", f"@read\n{GENES[0]}\n+\n{'I' * 60}", "FASTQ"),
     ],
-    ids=range(9),
+    ids=range(11),
 )  # fmt: skip
 def test_what_cannot_be_read_gets_a_line(name, content, says, tmp_path):
     with pytest.raises(InputError, match=says):
