@@ -1,10 +1,12 @@
 """Time every part: `python benchmarks/speed.py [library] [grader] [scripts]`, by default all.
 
 Each measurement has a process of its own, so that its peak memory is its own.
+The variable ONLY picks the scripts or the library's rows whose names hold it.
 """
 
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -111,7 +113,8 @@ def scripts() -> None:
     start("script", "defaults, s", "MB", *columns, "MB")
     with tempfile.TemporaryDirectory() as name:
         for script in sorted(ROOT.glob("lecture_*/[!_]*.py")):
-            row(script.stem, *time_script(script, Path(name)))
+            if re.search(os.environ.get("ONLY", ""), script.stem):
+                row(script.stem, *time_script(script, Path(name)))
     row("import torch, pyplot", *measure("-c", "import torch, matplotlib.pyplot"), *[""] * 5)
 
 
