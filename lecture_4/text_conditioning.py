@@ -324,10 +324,12 @@ class PromptedUNet(UNet):
 
         h = self.middle(h, embedding)
 
-        h = enlarge(self.up[1](h), like=skips[1]) + skips[1]  # [B, 36, 8, 8]
+        h = enlarge(self.up[1](h), like=skips[1])  # [B, 36, 8, 8]
+        h = h + skips[1]
         h = self.listen(h, words, present)  # the one new line
         h = self.decode[1](h, embedding)
-        h = enlarge(self.up[0](h), like=skips[0]) + skips[0]  # [B, 24, 16, 16]
+        h = enlarge(self.up[0](h), like=skips[0])  # [B, 24, 16, 16]
+        h = h + skips[0]
         h = self.decode[0](h, embedding)
         return enlarge(self.head(h), like=x)  # [B, 1, 32, 32]
 

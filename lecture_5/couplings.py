@@ -19,7 +19,6 @@ python lecture_5/couplings.py
 
 # %% 01. Setup
 import math
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -28,7 +27,7 @@ from torch import Tensor
 from cis6270.runner import Count, Run, lecture_parser
 from cis6270.tensors import per_item
 from lecture_3.exact_denoiser import five_blobs, log_density, shares
-from lecture_5.flow_matching import bend, independent_pairs, reflow, trace, train_flow
+from lecture_5.flow_matching import bend, from_store, independent_pairs, reflow, trace, train_flow
 from lecture_5.helpers import coupling_figures as figures
 
 if __name__ == "__main__":
@@ -199,9 +198,10 @@ def minibatch_cost(n: int) -> float:
     """The exact cost of matching batches of n by rank."""
     below = torch.arange(n)[:, None]  # [n, 1] i - 1
     above = n - 1 - below  # [n, 1]
-    log_chances = (
-        -(Z**2) / 2 + below * torch.special.log_ndtr(Z) + above * torch.special.log_ndtr(-Z)
-    )
+    log_normal = -(Z**2) / 2  # [121] log phi, up to a constant
+    log_left = torch.special.log_ndtr(Z)  # [121] log Phi(z): that one other lies below z
+    log_right = torch.special.log_ndtr(-Z)  # [121] and that one lies above
+    log_chances = log_normal + below * log_left + above * log_right  # [n, 121]
     m = log_chances.softmax(dim=1) @ Z  # [n]
     c = S0 * S1 * (m**2).mean().item()
     return S0**2 + S1**2 - 2 * c
@@ -326,16 +326,6 @@ def coupled_pairs(temperature: float, batches: int, n: int = 128) -> tuple[Tenso
     partners = torch.distributions.Categorical(by_noise).sample()  # [batches, n]
     x0 = x0.take_along_dim(partners[:, :, None], dim=1)  # [batches, n, 2] in the noises' order
     return x0.flatten(0, 1), x1.flatten(0, 1)
-
-
-def from_store(x0: Tensor, x1: Tensor) -> Callable[[int], tuple[Tensor, Tensor]]:
-    """A function that draws n of these pairs."""
-
-    def draw_pairs(n: int) -> tuple[Tensor, Tensor]:
-        rows = torch.randint(len(x0), (n,))  # [n] the same rows of both, so that pairs stay pairs
-        return x0[rows], x1[rows]
-
-    return draw_pairs
 
 
 if __name__ == "__main__":

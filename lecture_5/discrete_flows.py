@@ -284,7 +284,8 @@ def sample_strings(
     """n strings [n, L]. All tokens take each step together, independently."""
     x = torch.distributions.Categorical(pi).sample((n, length))  # [n, L] pure noise
     for t, r in pairwise(falling_times(steps)):
-        x = torch.distributions.Categorical(step_chances(denoise, x, t, r, pi, V)).sample()
+        chances = step_chances(denoise, x, t, r, pi, V)  # [n, L, S]
+        x = torch.distributions.Categorical(chances).sample()  # [n, L]
     return x
 
 
@@ -459,7 +460,8 @@ class SequenceModel(nn.Module):
         device = self.transformer.position.device  # the strings may be elsewhere
         beliefs = evidence.softmax(dim=2).to(device)  # [B, L, V] only ratios of evidence matter
         no_time = torch.zeros(1, device=device)
-        context = self.transformer(2 * beliefs, no_time, labels.to(device))  # [B, L, V]
+        inputs = 2 * beliefs  # [B, L, V] a tuned size, so that positions do not drown the tokens
+        context = self.transformer(inputs, no_time, labels.to(device))  # [B, L, V]
         return evidence + context.to(evidence)
 
     def denoiser(self, labels: Tensor, guidance: float = 1) -> Denoiser:

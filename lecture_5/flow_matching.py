@@ -335,17 +335,22 @@ def independent_pairs(n: int) -> tuple[Tensor, Tensor]:
     return x0, eps
 
 
+def from_store(x0: Tensor, x1: Tensor) -> Callable[[int], tuple[Tensor, Tensor]]:
+    """A function that draws n of these pairs."""
+
+    def draw_pairs(n: int) -> tuple[Tensor, Tensor]:
+        rows = torch.randint(len(x0), (n,))  # [n] the same rows of both, so that pairs stay pairs
+        return x0[rows], x1[rows]
+
+    return draw_pairs
+
+
 def reflow(run: Run) -> tuple[Model, Model]:
     """The flows before and after reflow."""
     eps = torch.randn(8192, 2)  # [8192, 2] the noises that will be given partners
     first = train_flow(run, independent_pairs)
     x0 = trace(first, eps.to(run.device))[-1]  # [8192, 2] where the first flow takes each
-
-    def own_pairs(n: int) -> tuple[Tensor, Tensor]:
-        rows = torch.randint(len(eps), (n,))  # [n] the same rows of both, so that pairs stay pairs
-        return x0[rows], eps[rows]
-
-    second = train_flow(run, own_pairs)
+    second = train_flow(run, from_store(x0, eps))
     return first, second
 
 

@@ -42,6 +42,7 @@ from lecture_5.helpers.sequence_runs import (
     keep_strings,
     sequences_from_flags,
 )
+from lecture_5.helpers.sequences import tokens_of
 from lecture_5.latent_diffusion import Transformer
 
 if __name__ == "__main__":
@@ -318,7 +319,7 @@ def nested(pairs: int) -> list[str]:
 
 def tokenise(strings: list[str]) -> Tensor:
     """Strings of brackets as tokens [B, L]."""
-    return torch.tensor([[SYMBOLS.index(symbol) for symbol in string] for string in strings])
+    return tokens_of(strings, SYMBOLS)
 
 
 def spell(tokens: Tensor, symbols: str = SYMBOLS) -> list[str]:

@@ -302,8 +302,10 @@ def follow_sphere(y: Tensor, steps: int = 100) -> Tensor:
     for t, r in pairwise(torch.linspace(1, 0.1, steps + 1).tolist()):
         theta = y.clamp(max=1 - 1e-12).acos()  # [B, 3] to each corner
         reachable = theta / t <= math.pi / 2  # [B, 3]
+        crowding = (theta / t).sin() / theta.sin()  # [B, 3] the old ring's length over the new
         # A step may leave a point just out of every corner's reach. It then goes to the nearest.
-        evidence = torch.where(reachable, (theta / t).sin() / theta.sin(), 1e-9 * y**50)  # [B, 3]
+        all_but_zero = 1e-9 * y**50  # [B, 3] by far the largest for the nearest corner
+        evidence = torch.where(reachable, crowding, all_but_zero)  # [B, 3]
         posterior = denoise_letter(evidence.log()).softmax(dim=1)  # [B, 3]
         pulls = posterior * theta / (t * theta.sin())  # [B, 3] a tangent's length is sin(theta)
         tangent = pulls - (pulls * y).sum(dim=1, keepdim=True) * y  # [B, 3] at right angles to y
