@@ -1,7 +1,8 @@
 """Time every part: `python benchmarks/speed.py [library] [grader] [scripts]`, by default all.
 
 Each measurement has a process of its own, so that its peak memory is its own.
-The variable ONLY picks the scripts or the library's rows whose names hold it.
+The variable ONLY picks the scripts or the library's rows whose names hold it. `image_diffusion`
+is always timed, since Lecture 5's scripts need its model.
 """
 
 import json
@@ -102,18 +103,21 @@ def time_script(script: Path, folder: Path) -> list[object]:
     run = partial(measure, script, "--quiet", "--out", folder / script.stem)
     default = run()
     samples = json.loads((folder / script.stem / "run.json").read_bytes())["config"]["samples"]
-    capped, _ = run(**AVX2, CIS6270_CACHE=str(folder / "cache"))
+    capped, _ = run(**AVX2)
     notebook, _ = measure("-c", NOTEBOOK, script, cwd=folder)
     short, _ = run("--steps", 20)
     return [*default, capped, notebook, short, *run("--steps", 20, "--samples", 10 * samples)]
 
 
 def scripts() -> None:
-    columns = "at AVX2, s", "notebook, s", "--steps 20, s", "with 10x samples, s"
+    columns = "at AVX2, s", "notebook, s", "--steps 20, s", "the same with 10x samples, s"
     start("script", "defaults, s", "MB", *columns, "MB")
     with tempfile.TemporaryDirectory() as name:
+        os.environ["CIS6270_CACHE"] = (
+            f"{name}/cache"  # `image_diffusion` fills it, for every column
+        )
         for script in sorted(ROOT.glob("lecture_*/[!_]*.py")):
-            if re.search(os.environ.get("ONLY", ""), script.stem):
+            if re.search(os.environ.get("ONLY", "") + "|image_diffusion", script.stem):
                 row(script.stem, *time_script(script, Path(name)))
     row("import torch, pyplot", *measure("-c", "import torch, matplotlib.pyplot"), *[""] * 5)
 

@@ -102,6 +102,15 @@ def plain_text(name: str) -> str:
     return unicodedata.normalize("NFC", "".join(letters))  # macOS keeps accents apart
 
 
+def tiled(images: Tensor) -> np.ndarray:
+    """Images [rows, columns, C, H, W] in [-1, 1] as one RGB picture, with white lines between."""
+    gap = max(1, images.shape[-1] // 24)
+    tiles = torch.nn.functional.pad(to_bytes(images), (0, gap, 0, gap), value=255)
+    return (
+        tiles.expand(-1, -1, 3, -1, -1).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1).numpy()
+    )
+
+
 def image_sheet(
     title: str, images: Tensor, rows: Sequence[str] = (), columns: Sequence[str] = ()
 ) -> Figure:
@@ -111,16 +120,15 @@ def image_sheet(
         ["\n".join(map(plain_text, label.split("\n"))) for label in side]
         for side in (rows, columns)
     )
-    gap = max(1, side // 24)
-    tiles = torch.nn.functional.pad(to_bytes(images), (0, gap, 0, gap), value=255)
-    sheet = tiles.expand(-1, -1, 3, -1, -1).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
+    sheet = tiled(images)
+    pitch = len(sheet) // n_rows
     inches = min(0.9, 8.5 / n_columns, 7 / n_rows)
     margin = 0.09 * max(map(len, rows), default=0) + 0.3
     size = (max(6, inches * n_columns + margin), inches * n_rows + 0.1 + 0.4 * bool(columns))
     fig, (ax,) = figure(title, size=size)
-    ax.imshow(sheet.numpy(), interpolation="nearest")
-    ax.set_xticks(np.arange(len(columns)) * (side + gap) + side / 2, columns, parse_math=False)
-    ax.set_yticks(np.arange(len(rows)) * (side + gap) + side / 2, rows, parse_math=False)
+    ax.imshow(sheet, interpolation="nearest")
+    ax.set_xticks(np.arange(len(columns)) * pitch + side / 2, columns, parse_math=False)
+    ax.set_yticks(np.arange(len(rows)) * pitch + side / 2, rows, parse_math=False)
     ax.tick_params(length=0, labelsize=9, labeltop=True, labelbottom=False)
     ax.spines[:].set_visible(False)
     return fig

@@ -296,8 +296,12 @@ if __name__ == "__main__":
     run.section("A thousand small steps")
     n = run.args.samples
     noise = torch.randn(n, 2, device=run.device)  # [n, 2]
-    states = walk_back(network, noise, start=K, keep=[K, 200, 100, 50, 0])
-    run.show("samples", figures.samples(states, data=draw_data(n)))
+    # Little happens at first, so keep every 100th level down to 300, and then every 10th.
+    filmed = [*range(K, 300, -100), *range(300, -1, -10)]
+    states = walk_back(network, noise, start=K, keep=filmed)  # [n, 2] for each of those levels
+    run.show("walk", figures.film(states))
+    snapshots = {k: states[k] for k in (K, 200, 100, 50, 0)}
+    run.show("samples", figures.samples(snapshots, data=draw_data(n)))
 
     # on_a_blob is one number: the share of the points within 3 deviations of a centre.
     # shares [8] counts every point, on a blob or not, towards its nearest centre.
@@ -351,6 +355,6 @@ if __name__ == "__main__":
     run.remark(
         "The same network, from the same noise, now lands near the data's mean, where no data is."
         " More training cannot help: a perfect network lands closer still.",
-        "Keep level 400 as well, and jump from there. What shape do the guesses make?",
+        "Jump from level 400 as well. What shape do the guesses make?",
     )
     run.finish()

@@ -153,7 +153,7 @@ if __name__ == "__main__":
 # ## The process
 #
 # The regression gives one smooth wind, and an error bar at each pixel. It cannot show what a real
-# wind looks like, with its gusts and bands. That is left to diffusion, which models the *residual*:
+# wind looks like, with gusts and streaks. That is left to diffusion, which models the *residual*:
 #
 # $$x_\text{res} = \frac{x_0 - \mu}{b}, \qquad \text{so that} \qquad x_0 = \mu + b\,x_\text{res}.$$
 #

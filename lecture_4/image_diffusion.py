@@ -80,8 +80,9 @@ if __name__ == "__main__":
 # ## Telling the network the noise level
 #
 # One network serves every noise level $\sigma$, so it must be told which it faces. It gets the
-# number $t = \tfrac14 \log \sigma$. A network makes poor use of one bare number, so we spread $t$
-# over sixteen waves, from slow to fast:
+# number $t = \tfrac14 \log \sigma$, which is Section 3.5's $c_\text{noise}$. (Outside the UNet, a
+# time `t` is $\sigma$ itself.) A network makes poor use of one bare number, so we spread $t$ over
+# sixteen waves, from slow to fast:
 #
 # $$\sin(1.6^i\,t), \qquad \cos(1.6^i\,t), \qquad i = 0, \dots, 7 .$$
 
@@ -638,7 +639,7 @@ if __name__ == "__main__":
 #
 # We ask for five images of each class, and show a real one above them. Then we watch one being
 # made: at each of ten steps, the noisy state $x$, the Gaussian's guess $g$, and the estimate
-# $\hat x_0$.
+# $\hat x_0$. A film shows the state and the estimate for every class.
 
 
 # %% 11. Samples, and how one comes about
@@ -663,6 +664,9 @@ def show_samples(run: Run, model: ImageModel, data: ImageSet | None = None) -> N
 if __name__ == "__main__":
     run.section("Sampling")
     show_samples(run, model, data)
+    film = Recorder(num_steps=20, frames=20)  # more steps than we need, for a smoother film
+    drawn = model.draw(first_labels(model), steps=20, watch=film)  # [classes, C, H, W]
+    run.show("film", figures.film(film.steps, drawn, model.settings.classes))
     run.remark(
         "At first the estimate is the Gaussian's blur. The network sharpens it as the noise falls.",
         "Draw the samples with steps=2, and then with steps=50. Which change can you see?",

@@ -184,16 +184,16 @@ if __name__ == "__main__":
 #
 # The identity gives a network a target for its own answer. Two things in it are unknown.
 #
-# - **The velocity $v$.** As in flow matching we put one line's own velocity, $\epsilon - x_0$, in
-#   *both* of its places. The target is linear in $v$, so its mean given $x$ is still right.
+# - **The velocity $v$.** As in flow matching we put one line's own velocity, $V = \epsilon - x_0$,
+#   in *both* of its places. The target is linear in $v$, so its mean given $x$ is still right.
 # - **The slope $du/dt$.** We take the network's own. It is the rate at which the output changes
-#   when the inputs $(x, t, r)$ move at the rates $(v, 1, 0)$: a *Jacobian-vector product*, which
+#   when the inputs $(x, t, r)$ move at the rates $(V, 1, 0)$: a *Jacobian-vector product*, which
 #   `torch.func.jvp` finds along with the output.
 #
 # As in Section 5.3, no gradient flows through the target:
 #
 # $$\mathcal L = \operatorname{mean}\Big(u(x, t, r) -
-# \text{stop-gradient}\big[v - (t - r)\,\tfrac{du}{dt}\big]\Big)^2 .$$
+# \text{stop-gradient}\big[V - (t - r)\,\tfrac{du}{dt}\big]\Big)^2 .$$
 
 # %% 05. A loss with no teacher
 MeanModel = Callable[[Tensor, Tensor, Tensor], Tensor]  # (x [B, ...], t [B], r [B]) -> u [B, ...]
@@ -208,7 +208,7 @@ def meanflow_loss(model: MeanModel, x0: Tensor, eps: Tensor, t: Tensor, r: Tenso
     # BEGIN SOLUTION
     along = per_item(t, x0)  # [B, 1, ..., 1]
     x = (1 - along) * x0 + along * eps  # [B, ...]
-    v = eps - x0  # [B, ...]
+    v = eps - x0  # [B, ...] the line's own velocity, V
     rates = (v, torch.ones_like(t), torch.zeros_like(r))  # of x, t and r, as t grows
     u, du_dt, *_ = torch.func.jvp(model, (x, t, r), rates)  # [B, ...] each
     target = v - per_item(t - r, x0) * du_dt  # [B, ...]
@@ -325,10 +325,10 @@ if __name__ == "__main__":
 # also pushes it *away* from where the generator's own samples are dense, by their score. As
 # $dx/dg = z$, the two gradients in $g$ are
 #
-# $$\text{SDS:}\ \ E\big[-s_\text{teacher}(x)\,z\big], \qquad
-# \text{DMD:}\ \ E\big[\big(s_\text{own}(x) - s_\text{teacher}(x)\big)\,z\big].$$
+# $$\text{SDS:}\ \ E\big[-S_\text{teacher}(x)\,z\big], \qquad
+# \text{DMD:}\ \ E\big[\big(S_\text{own}(x) - S_\text{teacher}(x)\big)\,z\big].$$
 #
-# The second is the gradient of a KL divergence. In practice $s_\text{own}$ is one more network,
+# The second is the gradient of a KL divergence. In practice $S_\text{own}$ is one more network,
 # trained all the while on the generator's samples. Here we know it.
 
 

@@ -363,13 +363,16 @@ if __name__ == "__main__":
 
     real_points, noises = independent_pairs(60)
     panels = {"the first training lines": torch.stack([noises, real_points])}
+    filmed = {}
     for name, flow in {"before": before, "after": after}.items():
         paths = trace(flow, fresh, steps=50)  # [51, 1000, 2]
+        filmed[f"{name} reflow"] = paths
         one_step = trace(flow, fresh, steps=1)  # [2, 1000, 2]
         fits = [log_p(paths[-1]).mean(), log_p(one_step[-1]).mean()]
         run.report({f"{name}: bend S": bend(paths), f"{name}: mean log p, 50 steps and 1": fits})
         panels[f"{name} reflow: S = {bend(paths):.2g}"] = paths
     run.show("reflow", figures.reflow(panels, log_p))
+    run.show("film", figures.film(filmed))
     run.remark(
         "The training lines cross, and so the first flow bends. After a full run the second is "
         "straight, and one step of it is nearly as good as fifty.",

@@ -1,19 +1,19 @@
 """Remake the figures of the notes: `python notes/make_figures.py [script ...]`.
 
-It runs each script that a chapter shows a figure of, with its defaults, in the notes' order.
+Each comes from a run of its script with the defaults, the same run that the web site shows.
 The name `schematic` stands for the drawings of `notes/schematics/`.
 """
 
+import base64
+import io
 import re
 import runpy
-import shutil
-import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
 from PIL import Image, PngImagePlugin
+from publishing.runs import outputs_of
+from publishing.sources import syllabus
 
 from cis6270.plots import SIGNATURE, encode_png
 
@@ -27,28 +27,28 @@ def draw_schematics() -> None:
             (NOTES / "figures" / f"schematic-{path.stem}.png").write_bytes(encode_png(draw()))
 
 
+def store(target: Path, data: bytes) -> None:
+    if target.suffix == ".gif":
+        target.write_bytes(data)
+        return
+    signed = PngImagePlugin.PngInfo()
+    signed.add_text("Comment", SIGNATURE)
+    Image.open(io.BytesIO(data)).convert("RGB").save(target, optimize=True, pnginfo=signed)
+
+
 def main(only: list[str]) -> None:
     if "schematic" in only or not only:
         draw_schematics()
-    chapters = sorted(NOTES.glob("chapter_*.md"), key=lambda path: int(path.stem.split("_")[1]))
-    text = "".join(path.read_text(encoding="utf-8") for path in chapters)
+    text = "".join(path.read_text(encoding="utf-8") for path in NOTES.glob("chapter_*.md"))
     figures = re.findall(r"\(figures/(\w+)-(\w+\.\w+)\)", text)
-    for script in dict.fromkeys(script for script, _ in figures if script in only or not only):
-        if script == "schematic":
-            continue
-        source, began = next(NOTES.parent.glob(f"lecture_*/{script}.py")), time.perf_counter()
-        with tempfile.TemporaryDirectory() as out:
-            subprocess.run([sys.executable, source, "--quiet", "--out", out], check=True)
-            print(f"{script} took {time.perf_counter() - began:.0f} s", flush=True)
-            for name in (name for owner, name in figures if owner == script):
-                target = NOTES / "figures" / f"{script}-{name}"
-                if target.suffix == ".png":
-                    signed = PngImagePlugin.PngInfo()
-                    signed.add_text("Comment", SIGNATURE)
-                    picture = Image.open(Path(out, name)).convert("RGB")
-                    picture.save(target, optimize=True, pnginfo=signed)
-                else:
-                    shutil.copy(Path(out, name), target)
+    wanted = {script for script, _ in figures if script in only or not only}
+    for path, cells in outputs_of(syllabus(), only=wanted).items():
+        script = Path(path).stem
+        shown = {
+            out["name"]: out["base64"] for cell in cells.values() for out in cell if "name" in out
+        }
+        for name in (name for owner, name in figures if owner == script):
+            store(NOTES / "figures" / f"{script}-{name}", base64.b64decode(shown[name]))
 
 
 if __name__ == "__main__":

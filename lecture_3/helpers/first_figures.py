@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from cis6270 import plots
+from lecture_3.helpers import animation
 
 
 def training(losses: Sequence[float], floor: float) -> plots.Figure:
@@ -31,6 +32,11 @@ def samples(states: Mapping[int, Tensor], data: Tensor) -> plots.Figure:
     fig = _panels("From noise to data", clouds, rows=2 - len(clouds) % 2)
     fig.axes[-1].collections[0].set_color(plots.RED)
     return fig
+
+
+def film(states: Mapping[int, Tensor]) -> bytes:
+    frames = {f"k = {k}": points for k, points in states.items()}
+    return animation.animate_points("From noise to data", frames)
 
 
 def one_step(jumps: Mapping[int, Tensor], centres: Tensor) -> plots.Figure:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cis6270 import plots
 from cis6270.data import ImageSet
+from lecture_3.helpers import animation
 
 
 def loss(losses: Sequence[float]) -> plots.Figure:
@@ -38,9 +39,23 @@ def samples(
     return plots.image_sheet(title, sheet, names, classes[: sheet.shape[1]])
 
 
+def _visible(step: Any) -> Tensor:
+    """The state, shrunk to the range of an image."""
+    return step.x / math.hypot(1, step.now.sigma)
+
+
+def film(steps: Sequence[Any], images: Tensor, classes: Sequence[str]) -> bytes:
+    """Each state over its estimate, ending on the finished images."""
+    frames = {f"noise σ = {s.now.sigma:.3g}": torch.stack([_visible(s), s.x0]) for s in steps}
+    shown = len(steps[0].x)  # large images are drawn a few at a time, and the first are filmed
+    frames["noise σ = 0"] = torch.stack([images[:shown]] * 2)
+    rows = "what the\nnetwork sees", "its guess of\nthe clean image"
+    return animation.animate_images("From noise to images", frames, rows, classes[:shown])
+
+
 def denoising(steps: Sequence[Any], model: Any, label: float) -> plots.Figure:
     """One image's recorded steps: each state, shrunk so that it can be seen, over its estimates."""
-    rows = {"state": torch.cat([step.x / math.hypot(1, step.now.sigma) for step in steps])}
+    rows = {"state": torch.cat([_visible(step) for step in steps])}
     if not model.settings.plain:
         x = torch.cat([step.x for step in steps]).to(model.gaussian.basis)
         sigma = x.new_tensor([step.now.sigma for step in steps])

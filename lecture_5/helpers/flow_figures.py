@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor
 
 from cis6270 import plots
+from lecture_3.helpers import animation
 
 
 def reflow(panels: Mapping[str, Tensor], log_density: Callable[[Tensor], Tensor]) -> plots.Figure:
@@ -15,6 +17,14 @@ def reflow(panels: Mapping[str, Tensor], log_density: Callable[[Tensor], Tensor]
         plots.paths(ax, states[:, :60])
     axes[0].legend(loc="upper left")
     return fig
+
+
+def film(flows: Mapping[str, Tensor]) -> bytes:
+    """Every second state of each named set of paths [time, B, 2], from t = 1 down to 0."""
+    states = torch.stack(list(flows.values()), dim=1)[::2]  # [time, flows, B, 2]
+    times = torch.linspace(1, 0, len(states))
+    frames = {f"t = {t:.2f}": clouds for t, clouds in zip(times, states, strict=True)}
+    return animation.animate_points("The same noise, carried by two flows", frames, list(flows))
 
 
 def distances(

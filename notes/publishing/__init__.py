@@ -1,0 +1,1 @@
+"""The web site and the PDF that `notes/build.py` makes."""

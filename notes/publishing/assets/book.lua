@@ -1,0 +1,28 @@
+-- Pictures at a size that suits the page, each kept with its caption.
+
+local PIXELS_PER_INCH, TEXT_WIDTH, MOST_HEIGHT = 135, 6.3, 4.6
+
+function Image(image)
+  local _, bytes = pandoc.mediabag.fetch(image.src)
+  local size = pandoc.image.size(bytes)
+  local inches = math.min(size.width / PIXELS_PER_INCH, TEXT_WIDTH, MOST_HEIGHT * size.width / size.height)
+  image.attributes.width = string.format("%.2fin", inches)
+  return image
+end
+
+function Div(div)
+  for _, name in ipairs({ "picture", "picture-note" }) do
+    if div.classes:includes(name) then
+      div.content:insert(1, pandoc.RawBlock("typst", "#" .. name .. "["))
+      div.content:insert(pandoc.RawBlock("typst", "]"))
+      return div.content
+    end
+  end
+end
+
+-- A link to a file of the course would lead nowhere from a PDF.
+function Link(link)
+  if not link.target:match("^#") and not link.target:match("^https?:") then
+    return link.content
+  end
+end

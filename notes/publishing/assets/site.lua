@@ -1,0 +1,34 @@
+-- Formulas as MathML that browsers space as TeX would, and tables that scroll on a phone.
+
+local function mathml(formula)
+  local html = pandoc.write(pandoc.Pandoc(pandoc.Plain(formula)), "html", { html_math_method = "mathml", wrap_text = "none" })
+  if not html:match("^<math") then
+    error("Could not convert TeX: " .. formula.text)
+  end
+  -- The TeX source would show in the results of a search.
+  html = html:gsub("<annotation.-</annotation>", ""):gsub("</?semantics>", "")
+  -- Pandoc hides "log" in a row of its own, where it gets no space. One before a bracket needs none.
+  html = html:gsub('<mrow><mi mathvariant="normal">(%a+)</mi><mo>&#8289;</mo></mrow>', '<mo class="name" lspace="0.1em" rspace="0.17em">%1</mo>')
+  html = html:gsub('rspace="0.17em">(%a+</mo><mo stretchy="%a+" form="prefix")', 'rspace="0">%1')
+  -- A bracket of \big is no operator between two terms, wherever it stands.
+  html = html:gsub('<mo minsize', '<mo lspace="0" rspace="0" symmetric="true" minsize')
+  html = html:gsub("<mo>′</mo>", '<mo class="prime" lspace="0" rspace="0">′</mo>')
+  if formula.text:match("\\begin{aligned}") then
+    html = html:gsub("<mtable", '<mtable displaystyle="true"')
+  end
+  return html
+end
+
+function Math(formula)
+  local html = mathml(formula)
+  if formula.mathtype == "DisplayMath" then
+    html = '<span class="formula">' .. html .. "</span>"
+  elseif #formula.text > 60 then  -- a browser cannot break a formula across lines
+    html = '<span class="long">' .. html .. "</span>"
+  end
+  return pandoc.RawInline("html", html)
+end
+
+function Table(tbl)
+  return pandoc.Div(tbl, { class = "wide" })
+end

@@ -1,0 +1,127 @@
+"""Running a lecture script cell by cell, and keeping its output until its code changes."""
+
+import ast
+import hashlib
+import json
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Collection, Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jupytext
+
+from cis6270.console import InputError, needing_extra
+from cis6270.files import replacing
+from publishing.sources import ROOT, text_of
+
+STORE = ROOT / "outputs" / "site-runs"
+QUICK = "--steps 20"
+# By each cell's title, its outputs: {"text": ...}, or {"name": "samples.png", "base64": ...}.
+Outputs = dict[str, list[dict[str, str]]]
+
+
+def notebook_of(text: str) -> Any:
+    style = {"extension": ".py", "format_name": "percent", "comment_magics": False}
+    return jupytext.reads(text, fmt=style)
+
+
+def _imported_by(path: Path, root: Path) -> Iterator[Path]:
+    """The course's files that this one imports, at its top or inside a function."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package = [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+            for alias in node.names:
+                place = root
+                for part in ".".join([*package, alias.name]).split("."):
+                    place /= part
+                    yield from filter(
+                        Path.is_file, [place.with_suffix(".py"), place / "__init__.py"]
+                    )
+
+
+def fingerprint(script: str, root: Path = ROOT) -> str:
+    """A digest of all that decides the script's output. Its comments and Markdown do not."""
+    files = [root / script]
+    for path in files:
+        files += sorted({*_imported_by(path, root)} - {*files})
+    cells = notebook_of(files[0].read_text(encoding="utf-8")).cells
+    code = [cell for cell in cells if cell.cell_type == "code"]
+    parts = [(cell.metadata.get("title"), ast.dump(ast.parse(cell.source))) for cell in code]
+    parts += [(path.name, ast.dump(ast.parse(path.read_bytes()))) for path in files[1:]]
+    parts += [(name, metadata.version(name)) for name in ("torch", "numpy", "matplotlib")]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def execute(script: str, text: str, folder: str) -> Outputs:
+    """What the cells print and show in a new kernel. Progress bars and warnings are left out."""
+    with needing_extra("site"):
+        from jupyter_client.manager import AsyncKernelManager
+        from nbclient import NotebookClient
+        from nbclient.exceptions import CellExecutionError, DeadKernelError
+
+    book = notebook_of(text)
+    # Where the system has sockets that are files, the kernel opens no port.
+    private = {} if os.name == "nt" else {"transport": "ipc", "ip": f"{folder}/kernel"}
+    manager: Any = AsyncKernelManager(**private)
+    # It is this Python's, whichever one the user's own kernel names.
+    manager.kernel_spec.argv = [
+        sys.executable,
+        "-m",
+        "ipykernel_launcher",
+        "-f",
+        "{connection_file}",
+    ]
+    client = NotebookClient(book, km=manager, timeout=None)
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "CIS6270_CACHE": "cache"}
+    try:
+        client.execute(cleanup_kc=True, cwd=folder, env=environment)
+    except (CellExecutionError, DeadKernelError) as error:
+        raise InputError(f"{script} failed: {getattr(error, 'evalue', error)}") from error
+    cells = (cell for cell in book.cells if cell.cell_type == "code")
+    return {cell.metadata.get("title", ""): _kept(cell.outputs) for cell in cells}
+
+
+def _kept(outputs: Sequence[Any]) -> list[dict[str, str]]:
+    kept: list[dict[str, str]] = []
+    for output in outputs:
+        if output.get("name") == "stdout":
+            before = kept.pop()["text"] if kept and "text" in kept[-1] else ""
+            kept.append({"text": before + output.text})
+        for kind, data in output.get("data", {}).items():
+            if image := re.fullmatch("image/(png|gif)", kind):
+                name = output.metadata.get(kind, output.metadata)["alt"]
+                kept.append({"name": f"{name}.{image[1]}", "base64": data})
+    return kept
+
+
+def outputs_of(
+    scripts: Sequence[str], quick: bool = False, only: Collection[str] | None = None
+) -> dict[str, Outputs]:
+    """Each script's outputs: stored, or else from a run. With `only`, the others have none."""
+    found = {}
+    # One new folder serves all, so that later scripts find the model of an earlier one, and no
+    # model of the user's own.
+    with tempfile.TemporaryDirectory() as folder:
+        for script in scripts:
+            name = Path(script).stem
+            if only is not None and name not in only:
+                continue
+            stored, key = STORE / f"{name}{'.quick' * quick}.json", fingerprint(script)
+            record = json.loads(stored.read_bytes()) if stored.exists() else {}
+            if record.get("fingerprint") != key:
+                print(f"running {script}", end="", flush=True)
+                text, began = text_of(script), time.perf_counter()
+                text = text.replace('flags="")', f'flags="{QUICK}")') if quick else text
+                try:
+                    record = {"fingerprint": key, "outputs": execute(script, text, folder)}
+                finally:
+                    print(f": {time.perf_counter() - began:.0f} s", flush=True)
+                with replacing(stored) as file:
+                    file.write(json.dumps(record).encode())
+            found[script] = record["outputs"]
+    return found
