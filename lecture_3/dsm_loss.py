@@ -261,8 +261,8 @@ if __name__ == "__main__":
 #
 # With $m(x)$ for the exact denoiser's answer, any model's loss is a sum of two parts:
 #
-# $$L = \underbrace{E\,w\,(m - x_0)^2}_{\text{the floor}}
-# + \underbrace{E\,w\,(\hat x_0 - m)^2}_{\text{still to learn}} .$$
+# $$L = \underbrace{E\,w\,(m - x_0)^2}_{\text{the floor}} +
+# \underbrace{E\,w\,(\hat x_0 - m)^2}_{\text{still to learn}} .$$
 #
 # For the blobs we know $m$, so we can measure the floor, on the same draws as the network. We can
 # also compare scores, the gradients of $\log p_t(x)$. By Tweedie's formula (Section 3.4), an

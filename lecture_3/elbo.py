@@ -54,8 +54,8 @@ if __name__ == "__main__":
 # For Gaussians on the line both have formulas. A Gaussian of variance $v$ has the entropy
 # $\frac12 \log(2\pi e v)$, and
 #
-# $$\text{KL}\big(N(m_q, v_q) \,\Vert\, N(m_p, v_p)\big) = \frac{(m_q - m_p)^2}{2 v_p}
-# + \frac12 \Big(\frac{v_q}{v_p} - 1 - \log\frac{v_q}{v_p}\Big) .$$
+# $$\text{KL}\big(N(m_q, v_q) \,\Vert\, N(m_p, v_p)\big) = \frac{(m_q - m_p)^2}{2 v_p} +
+# \frac12 \Big(\frac{v_q}{v_p} - 1 - \log\frac{v_q}{v_p}\Big) .$$
 
 # %% 02. Three measures of a Gaussian
 Number = Tensor | float
@@ -343,9 +343,9 @@ if __name__ == "__main__":
 # is the floor of Section 3.5, which here is $1 / (1/s^2 + \text{SNR})$. Give it the exact prior
 # and the exact last decoder too. Averaged over the data, the bound is then
 #
-# $$\underbrace{\tfrac12 \log(1 + s^2\,\text{SNR}_K)}_\text{prior}
-# + \sum_{k=2}^K \tfrac12 (\text{SNR}_{k-1} - \text{SNR}_k)\ \text{floor}_k
-# + \underbrace{\tfrac12 \log(2\pi e\ \text{floor}_1)}_\text{decoder} .$$
+# $$\underbrace{\tfrac12 \log(1 + s^2\,\text{SNR}_K)}_\text{prior} +
+# \sum_{k=2}^K \tfrac12 (\text{SNR}_{k-1} - \text{SNR}_k)\ \text{floor}_k +
+# \underbrace{\tfrac12 \log(2\pi e\ \text{floor}_1)}_\text{decoder} .$$
 #
 # No model can get below the data's entropy. How near does this one come?
 

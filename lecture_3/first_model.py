@@ -256,8 +256,8 @@ if __name__ == "__main__":
 # guessed noise, undo its shrinking, and add a little fresh noise $z$, since we cannot be sure where
 # the point came from. Section 3.1 derives the rule:
 #
-# $$x_{k-1} = \frac{1}{\sqrt{\alpha_k}} \Big(x_k - \frac{\beta_k}{\sigma_k}\,\hat\epsilon\Big)
-# + \frac{\sigma_{k-1}}{\sigma_k} \sqrt{\beta_k}\ z .$$
+# $$x_{k-1} = \frac{1}{\sqrt{\alpha_k}} \Big(x_k - \frac{\beta_k}{\sigma_k}\,\hat\epsilon\Big) +
+# \frac{\sigma_{k-1}}{\sigma_k} \sqrt{\beta_k}\ z .$$
 #
 # Here $\hat\epsilon$ is the network's guess for $x_k$, and every step draws a new $z$ for every
 # point. The last step, from $k = 1$, adds no noise, since $\sigma_0 = 0$.

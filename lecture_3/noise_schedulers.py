@@ -698,8 +698,8 @@ if __name__ == "__main__":
 # $\beta(t)$ is `noising_rate`. That gives $a' = -\beta a / 2$ and
 # $\sigma' = \beta a^2 / (2\sigma)$. Since $a^2 = 1 - \sigma^2$,
 #
-# $$a' x_0 + \sigma'\epsilon = -\frac{\beta}{2} \Big(a x_0 + \sigma\epsilon
-# - \frac{\epsilon}{\sigma}\Big) = -\frac{\beta}{2}\,(x + \text{score}) .$$
+# $$a' x_0 + \sigma'\epsilon = -\frac{\beta}{2} \Big(a x_0 + \sigma\epsilon -
+# \frac{\epsilon}{\sigma}\Big) = -\frac{\beta}{2}\,(x + \text{score}) .$$
 
 
 # %% 13. The converter
@@ -762,8 +762,8 @@ if __name__ == "__main__":
 #
 # Put in $\hat x_0 = (x - \sigma\hat\epsilon) / a$, and the flow falls into two parts:
 #
-# $$\frac{dx}{dt} = \underbrace{\frac{a'}{a}\,x}_{\text{shrinking}}
-# + \underbrace{b\,\hat\epsilon}_{\text{spreading}}, \qquad b = \sigma' - \frac{a'}{a}\,\sigma .$$
+# $$\frac{dx}{dt} = \underbrace{\frac{a'}{a}\,x}_{\text{shrinking}} +
+# \underbrace{b\,\hat\epsilon}_{\text{spreading}}, \qquad b = \sigma' - \frac{a'}{a}\,\sigma .$$
 #
 # A short step back, of length $h$, subtracts $h$ times this, and so removes some noise.
 #
@@ -773,8 +773,8 @@ if __name__ == "__main__":
 # be $\delta = h\,b\,\sigma$. Then it subtracts $h\,b\,\hat\epsilon$ a second time, and the two
 # steps together are
 #
-# $$x \leftarrow x - h \underbrace{\Big(\frac{a'}{a}\,x + 2\,b\,\hat\epsilon\Big)}_{\text{drift}}
-# + \sqrt{2\,h\,b\,\sigma}\ z .$$
+# $$x \leftarrow x - h \underbrace{\Big(\frac{a'}{a}\,x + 2\,b\,\hat\epsilon\Big)}_{\text{drift}} +
+# \sqrt{2\,h\,b\,\sigma}\ z .$$
 #
 # That is a step of Section 3.8's reverse stochastic differential equation (SDE), on any path. Its
 # *drift* is the part that is not random: the shrinking, and twice the spreading.

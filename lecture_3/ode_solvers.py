@@ -106,8 +106,8 @@ if __name__ == "__main__":
 # Take a DDIM step as a trial, and ask the model again where it lands. A tilde marks these second
 # estimates. Then go back, and take the step with the averages; $n$ marks the next level:
 #
-# $$x_n = x + (a_n - a)\,\frac{\hat x_0 + \tilde x_0}{2}
-# + (\sigma_n - \sigma)\,\frac{\hat\epsilon + \tilde\epsilon}{2}.$$
+# $$x_n = x + (a_n - a)\,\frac{\hat x_0 + \tilde x_0}{2} +
+# (\sigma_n - \sigma)\,\frac{\hat\epsilon + \tilde\epsilon}{2}.$$
 #
 # A solver is given a `Step`. It holds the state `step.x`, its level `step.now`, and the next level
 # `step.to`. The model has already been asked once, and its estimates are `step.x0` and `step.eps`.
@@ -368,8 +368,9 @@ if __name__ == "__main__":
 #
 # $$\log p_\text{start}(x_\text{start})
 # = \underbrace{\log N(x_\text{end};\ 0,\ \sigma_\text{end}^2 I)}
-# _{\text{prior}} + \underbrace{D \log\frac{\sigma_\text{end}}{\sigma_\text{start}}}_{\text{growth}}
-# + \underbrace{\int a\ \nabla\!\cdot\hat x_0\ d\lambda}_{\text{correction}} .$$
+# _{\text{prior}} +
+# \underbrace{D \log\frac{\sigma_\text{end}}{\sigma_\text{start}}}_{\text{growth}} +
+# \underbrace{\int a\ \nabla\!\cdot\hat x_0\ d\lambda}_{\text{correction}} .$$
 #
 # The *prior* is the density where the point arrives. The *growth* is how volume would swell if it
 # all grew as $\sigma$ does. But the part of $x$ that the model takes for data does not grow so, and

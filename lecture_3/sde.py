@@ -383,8 +383,8 @@ if __name__ == "__main__":
 # that is Langevin dynamics, which leaves $p_t$ as it is. So we may add any amount $\eta$ of it to
 # the flow. With time running backwards, so that $dt$ is negative,
 #
-# $$dx = \Big[-\tfrac12 \beta x - \tfrac12 (1 + \eta^2)\,\beta\,\nabla \log p_t(x)\Big]\,dt
-# + \eta \sqrt\beta\ dW .$$
+# $$dx = \Big[-\tfrac12 \beta x - \tfrac12 (1 + \eta^2)\,\beta\,\nabla \log p_t(x)\Big]\,dt +
+# \eta \sqrt\beta\ dW .$$
 #
 # At $\eta = 0$ this is the flow. At $\eta = 1$ it is the *time reversal* of the forward SDE, and
 # the limit of DDPM.

@@ -125,8 +125,8 @@ if __name__ == "__main__":
 # $x_0 = \mathbf G c + \delta$. Choose the *gain* $\mathbf G$ so that $\delta$ is uncorrelated with
 # $c$:
 #
-# $$\operatorname{cov}(\delta, c) = \mathbf\Sigma \mathbf A^\top
-# - \mathbf G \mathbf A \mathbf\Sigma \mathbf A^\top = 0, \qquad
+# $$\operatorname{cov}(\delta, c) = \mathbf\Sigma \mathbf A^\top -
+# \mathbf G \mathbf A \mathbf\Sigma \mathbf A^\top = 0, \qquad
 # \mathbf G = \mathbf\Sigma \mathbf A^\top (\mathbf A \mathbf\Sigma \mathbf A^\top)^{-1}.$$
 #
 # Jointly Gaussian vectors that are uncorrelated are independent. So $c$ says nothing of $\delta$,

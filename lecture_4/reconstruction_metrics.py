@@ -309,8 +309,8 @@ if __name__ == "__main__":
 # *ensemble*, and each is a *member*. CRPS charges for the members' error, and gives back half of
 # the mean distance between two different members, which measures their spread. Lower is better.
 #
-# $$\text{CRPS} = \underbrace{\frac1M \sum_i |\hat y_i - y|}_\text{error}
-# - \frac12 \cdot \underbrace{\frac{1}{M(M-1)}
+# $$\text{CRPS} = \underbrace{\frac1M \sum_i |\hat y_i - y|}_\text{error} -
+# \frac12 \cdot \underbrace{\frac{1}{M(M-1)}
 # \sum_{i \ne j} |\hat y_i - \hat y_j|}_\text{distance} .$$
 #
 # Leaving out the pairs $i = j$ makes the score *fair*: on average it is the same for every $M > 1$.

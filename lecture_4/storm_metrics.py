@@ -212,8 +212,8 @@ if __name__ == "__main__":
 # radius of maximum wind, and the *contrast*, which is the profile's peak minus the eye's mean wind.
 # One number sums them up:
 #
-# $$\text{total} = \tfrac12\,\text{eye} + \text{core} + \text{profile}
-# + \tfrac1{10}\,\text{RMW} + \text{contrast}.$$
+# $$\text{total} = \tfrac12\,\text{eye} + \text{core} + \text{profile} +
+# \tfrac1{10}\,\text{RMW} + \text{contrast}.$$
 #
 # The weights are geo2wf's. The RMW is in km, so missing it by one ring costs as much as 1 m/s.
 

@@ -92,8 +92,8 @@ if __name__ == "__main__":
 # Multiply out the last term: $(s - s_r)^2 = s^2 + s_r^2 - 2\sqrt{s \cdot s_r^2 \cdot s}$. In $D$
 # dimensions a variance $s^2$ becomes a covariance matrix $\Sigma$, and the formula keeps its shape:
 #
-# $$d^2 = \|\mu - \mu_r\|^2 + \operatorname{tr}\Sigma + \operatorname{tr}\Sigma_r
-# - 2 \operatorname{tr}\left[\left(\Sigma^{1/2}\,\Sigma_r\,\Sigma^{1/2}\right)^{1/2}\right] .$$
+# $$d^2 = \|\mu - \mu_r\|^2 + \operatorname{tr}\Sigma + \operatorname{tr}\Sigma_r -
+# 2 \operatorname{tr}\left[\left(\Sigma^{1/2}\,\Sigma_r\,\Sigma^{1/2}\right)^{1/2}\right] .$$
 #
 # The *trace* $\operatorname{tr}$ sums a matrix's diagonal. The *root* $\Sigma^{1/2}$ is the
 # symmetric matrix whose square is $\Sigma$: it has the same eigenvectors, and the roots of the
@@ -395,9 +395,9 @@ if __name__ == "__main__":
 # rows of features are: $\kappa(X, Y) = (X \cdot Y / D + 1)^3$. If two sets come from one law, rows
 # are as alike between the sets as within them, and this is 0 on average:
 #
-# $$\operatorname{mean}_{i \ne j} \kappa(X_i, X_j)
-# + \operatorname{mean}_{i \ne j} \kappa(Y_i, Y_j)
-# - 2 \operatorname{mean}_{i, j} \kappa(X_i, Y_j).$$
+# $$\operatorname{mean}_{i \ne j} \kappa(X_i, X_j) +
+# \operatorname{mean}_{i \ne j} \kappa(Y_i, Y_j) -
+# 2 \operatorname{mean}_{i, j} \kappa(X_i, Y_j).$$
 #
 # No row is paired with itself: it is far too like itself, and would bring a bias back.
 

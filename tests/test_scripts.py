@@ -45,6 +45,13 @@ def test_shape(script):
 
 
 @each_script
+def test_no_line_of_a_formula_could_be_taken_for_a_list(script):
+    """CommonMark, which GitHub uses, starts a list at a line that opens with + or -."""
+    formulas = re.findall(r"\$\$.*?\$\$", script.read_text(encoding="utf-8"), re.DOTALL)
+    assert [formula for formula in formulas if re.search(r"\n# [-+*] ", formula)] == []
+
+
+@each_script
 def test_every_cell_ends_with_what_to_notice_and_what_to_try(script):
     for cell in jupytext.read(script, fmt="py:percent").cells:
         if cell.cell_type == "code":

@@ -14,8 +14,8 @@ from cis6270.console import InputError
 ASSETS = Path(__file__).with_name("assets")
 # The notes are GitHub's Markdown. These settings read it as GitHub does.
 DIALECT = (
-    "markdown+gfm_auto_identifiers+lists_without_preceding_blankline"
-    "-implicit_figures-citations-fancy_lists-superscript-subscript-raw_tex"
+    "markdown+gfm_auto_identifiers"
+    "-citations-example_lists-fancy_lists-superscript-subscript-raw_tex"
 )
 
 

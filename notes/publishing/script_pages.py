@@ -45,7 +45,7 @@ def downloadable(text: str) -> bytes:
 def _provenance(course: Course, outputs: Outputs | None, quick: bool) -> str:
     if outputs is None:
         return "This page shows the code alone."
-    script = "the finished script" if course.is_handout else "it"
+    script = "the finished script" if course.is_handout else "the script"
     if quick:
         return (
             f"The output is from a trial of {script} with `{QUICK}`, so trained results are poor."

@@ -99,7 +99,7 @@ def render(course: Course, pages: Sequence[Page], folder: Path, repository: str 
     html = {
         "theme": ["default", "assets/theme.scss"],  # Quarto's other themes fetch their fonts
         "css": "assets/site.css",
-        "grid": {"body-width": "900px", "sidebar-width": "290px", "margin-width": "210px"},
+        "grid": {"body-width": "900px", "sidebar-width": "270px", "margin-width": "190px"},
         "toc": True,
         "toc-depth": 2,
         "html-math-method": "mathml",  # which a browser sets by itself

@@ -18,7 +18,7 @@ $endif$
 #show heading.where(level: 2): set block(above: 2em, below: 0.9em)
 #show heading.where(level: 3): set block(above: 1.5em, below: 0.8em)
 #show quote.where(block: true): it => block(
-  width: 100%, inset: 0.9em, fill: luma(246), stroke: (left: 2pt + blue), it.body)
+  width: 100%, breakable: false, inset: 0.9em, fill: luma(246), stroke: (left: 2pt + blue), it.body)
 
 #set table(inset: (x: 6pt, y: 4.5pt), stroke: (_, y) => (bottom: if y == 0 { 0.7pt } else { 0.3pt + luma(200) }))
 #show table: set text(size: 9.5pt)
@@ -40,7 +40,11 @@ $endif$
 ]
 #show outline.entry.where(level: 1): set block(above: 1.1em)
 #show outline.entry.where(level: 1): strong
-#outline(title: [Contents], depth: 2, indent: 1.2em)
+#[
+  #set text(size: 10pt)
+  #set par(leading: 0.55em)
+  #outline(title: [Contents], depth: 2, indent: 1.2em)
+]
 
 #set page(numbering: "1", header: context {
   let before = query(heading.where(level: 1).or(heading.where(level: 2))).filter(

@@ -13,6 +13,14 @@ function Para(para)
   end
 end
 
+-- A picture's description is for those who cannot see it, and is no caption.
+function Figure(figure)
+  local image = figure.content[1].content[1]
+  image.attributes["fig-alt"] = pandoc.utils.stringify(figure.caption.long)
+  image.caption = {}
+  return pandoc.Div(pandoc.Para(image), { class = "picture" })
+end
+
 -- Pandoc would take the columns' widths from the dashes under the header.
 function Table(tbl)
   tbl.colspecs = tbl.colspecs:map(function(spec) return { spec[1] } end)

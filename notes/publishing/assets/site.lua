@@ -19,14 +19,31 @@ local function mathml(formula)
   return html
 end
 
-function Math(formula)
-  local html = mathml(formula)
-  if formula.mathtype == "DisplayMath" then
-    html = '<span class="formula">' .. html .. "</span>"
-  elseif #formula.text > 60 then  -- a browser cannot break a formula across lines
-    html = '<span class="long">' .. html .. "</span>"
+-- A browser cannot break a formula across lines. So cut it at each \qquad that stands in no group.
+local function pieces(text)
+  if text:match("\\begin") or text:match("\\left[^a]") then return { text } end
+  local found, piece = {}, ""
+  for part in (text .. "\\qquad"):gmatch("(.-)\\qquad") do
+    piece = piece .. part
+    if piece:gsub("%b{}", ""):match("{") then
+      piece = piece .. "\\qquad"
+    elseif piece:match("%S") then
+      found[#found + 1], piece = piece, ""
+    end
   end
-  return pandoc.RawInline("html", html)
+  return found
+end
+
+function Math(formula)
+  if formula.mathtype == "InlineMath" then
+    local html = mathml(formula)
+    return pandoc.RawInline("html", #formula.text > 40 and '<span class="long">' .. html .. "</span>" or html)
+  end
+  local html = ""
+  for _, piece in ipairs(pieces(formula.text)) do
+    html = html .. mathml(pandoc.Math("DisplayMath", piece))
+  end
+  return pandoc.RawInline("html", '<span class="formula">' .. html .. "</span>")
 end
 
 function Table(tbl)
