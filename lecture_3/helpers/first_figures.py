@@ -17,7 +17,7 @@ def training(losses: Sequence[float], floor: float) -> plots.Figure:
 
 
 def _panels(title: str, clouds: Mapping[str, Tensor], rows: int) -> plots.Figure:
-    fig, axes = plots.figure(title, len(clouds) // rows, rows, size=(2.5, 2.5))
+    fig, axes = plots.figure(title, len(clouds) // rows, rows, size=(2.5, 2.7))
     for ax, (name, points) in zip(axes, clouds.items(), strict=True):
         plots.plane(ax, name, points, reach=2.6)
         ax.set(xlabel="", ylabel="", xticks=[-2, 0, 2], yticks=[-2, 0, 2])

@@ -403,6 +403,17 @@ def test_a_small_course_becomes_a_site_and_a_pdf(tmp_path):
 
 
 @needs_quarto
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs pdftotext")
+def test_the_pdf_sets_tall_brackets_as_brackets(tmp_path):
+    formula = r"$$\big\lVert 1 \big\rVert \Big( 2 \big/ 3 \,\big\Vert\, \lvert 4 \rvert \Big)$$"
+    course = small_course(**{"notes/README.md": f"# Notes\n\nFrom\n\n{formula}\n\nto\n"})
+    pdf = book.render(course, list(of_documents(course)), tmp_path)
+    text = subprocess.run(["pdftotext", "-raw", "-", "-"], input=pdf, capture_output=True).stdout
+    shown = "".join(text.decode().split()).replace("∥", "‖")
+    assert "From‖1‖(2/3‖|4|)to" in shown
+
+
+@needs_quarto
 def test_a_formula_that_cannot_be_set_stops_the_build(tmp_path):
     course = small_course(**{"notes/README.md": "# Notes\n\n$\\nosuch{x}$\n"})
     with pytest.raises(InputError, match="nosuch"):

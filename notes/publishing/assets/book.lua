@@ -1,4 +1,4 @@
--- Pictures at a size that suits the page, each kept with its caption.
+-- For the PDF: pictures at a size that suits the page, and formulas that Typst spaces well.
 
 local PIXELS_PER_INCH, TEXT_WIDTH, MOST_HEIGHT = 135, 6.3, 4.6
 
@@ -18,6 +18,18 @@ function Div(div)
       return div.content
     end
   end
+end
+
+-- Pandoc would spell out \big\lVert as the word "parallel", and leave wide spaces round a bracket
+-- of \big, a bar, or a word of \text. These forms have neither fault.
+function Math(formula)
+  formula.text = formula.text
+    :gsub("\\[bB]ig([(%[])", "\\left%1"):gsub("\\[bB]ig([)%]])", "\\right%1")
+    :gsub("\\[bB]ig(%A)", "%1")
+    :gsub("\\l([vV]ert)", "\\left\\l%1"):gsub("\\r([vV]ert)", "\\right\\r%1")
+    :gsub("\\text{(%a+)}", "{\\mathrm{%1}}")
+    :gsub("&&", "&& \\quad")
+  return formula
 end
 
 -- A link to a file of the course would lead nowhere from a PDF.

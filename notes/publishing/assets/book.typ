@@ -2,7 +2,7 @@
 #let blue = rgb("#0072b2")
 #let horizontalrule = line(length: 100%, stroke: 0.5pt)
 #let picture(body) = block(width: 100%, above: 1.4em, sticky: true, align(center, body))
-#let picture-note(body) = block(inset: (x: 1.5em), below: 1.4em, text(size: 0.92em, body))
+#let picture-note(body) = block(breakable: false, inset: (x: 1.5em), below: 1.4em, text(size: 0.92em, body))
 $if(highlighting-definitions)$
 $highlighting-definitions$
 $endif$
@@ -18,7 +18,8 @@ $endif$
 #show heading.where(level: 2): set block(above: 2em, below: 0.9em)
 #show heading.where(level: 3): set block(above: 1.5em, below: 0.8em)
 #show quote.where(block: true): it => block(
-  width: 100%, breakable: false, inset: 0.9em, fill: luma(246), stroke: (left: 2pt + blue), it.body)
+  width: 100%, breakable: false, inset: 0.9em, fill: luma(246), above: 1.2em, below: 1.2em,
+  stroke: (left: 2pt + blue), { set block(spacing: 0.9em); it.body })
 
 #set table(inset: (x: 6pt, y: 4.5pt), stroke: (_, y) => (bottom: if y == 0 { 0.7pt } else { 0.3pt + luma(200) }))
 #show table: set text(size: 9.5pt)

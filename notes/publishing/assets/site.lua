@@ -34,16 +34,32 @@ local function pieces(text)
   return found
 end
 
-function Math(formula)
+local function set(formula)
   if formula.mathtype == "InlineMath" then
     local html = mathml(formula)
-    return pandoc.RawInline("html", #formula.text > 40 and '<span class="long">' .. html .. "</span>" or html)
+    return #formula.text > 40 and '<span class="long">' .. html .. "</span>" or html
   end
   local html = ""
   for _, piece in ipairs(pieces(formula.text)) do
     html = html .. mathml(pandoc.Math("DisplayMath", piece))
   end
-  return pandoc.RawInline("html", '<span class="formula">' .. html .. "</span>")
+  return '<span class="formula">' .. html .. "</span>"
+end
+
+-- A line may break after a formula, but not before the stop or comma that follows it.
+function Inlines(inlines)
+  for index, inline in ipairs(inlines) do
+    if inline.t == "Math" then
+      local html, after = set(inline), inlines[index + 1]
+      local marks = inline.mathtype == "InlineMath" and after and after.t == "Str" and after.text:match("^[.,;:?)]+")
+      if marks then
+        after.text = after.text:sub(#marks + 1)
+        html = '<span class="text-nowrap">' .. html .. marks .. "</span>"
+      end
+      inlines[index] = pandoc.RawInline("html", html)
+    end
+  end
+  return inlines
 end
 
 function Table(tbl)
