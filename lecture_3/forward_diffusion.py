@@ -433,7 +433,8 @@ if __name__ == "__main__":
     measured = [measure_law(images[0], [K], count)["mean_gap"] for count in counts]
     run.show("gap", figures.gap(counts, measured, [expected_gap(count) for count in counts]))
     run.remark(
-        "The gap is not zero, and is just as large as chance should make it.",
+        "mean_gap is not zero, and is just as large as chance should make it. variance_gap is the "
+        "largest over the levels, so it can be a few times one level's.",
         "In q_sample, multiply the noise by sigma_k**2 in place of sigma_k. Which check misses?",
     )
     run.finish()

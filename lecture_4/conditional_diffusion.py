@@ -511,7 +511,7 @@ if __name__ == "__main__":
     in_company = draw_ensemble(untrained, storms, members=2)[:, 0]  # [2, G, H, W]
     alone = draw_ensemble(untrained, storms.first(1), members=2)[:, 0]  # [2, G, H, W]
     run.report({"mean gap between its two members": (alone[0] - alone[1]).abs().mean()})
-    run.report({"mean gap between the two drawings": (in_company - alone).abs().mean()}, places=6)
+    run.report({"mean gap, among four against alone": (in_company - alone).abs().mean()}, places=6)
     run.remark(
         "Members differ from each other, but up to rounding a storm's ensemble ignores its batch.",
         'Compare sample_seed(42, "storm-1") with sample_seed(42, "storm-2").',
@@ -557,7 +557,9 @@ if __name__ == "__main__":
     run.section("Widening the untrained process")
     untrained.calibrate(storms)
     run.report({"its widening": untrained.widening})
-    run.check("the shortfall that is left", shortfall(untrained, storms), [1.0], tolerance=1e-4)
+    run.check(
+        "further widening needed (1 is none)", shortfall(untrained, storms), [1.0], tolerance=1e-4
+    )
     run.remark(
         "Four steps of the sampler lose much of the spread, and the widening puts it back.",
         'Make the process with "sampling_steps": 20. How much widening does it still need?',
@@ -696,7 +698,9 @@ if __name__ == "__main__":
 # - Is it as unsure as it should be? Then `spread_over_ideal` is near 1, and the ranks lie flat.
 # - Does it beat ERA5? A skill above 0 says so. But ERA5 is one of the inputs, so that is a low bar.
 #
-# The other scores are those of Section 4.5, listed in `docs/field_scores.md`.
+# `reconstruction_mae_ms` is the error of the members' mean. With only eight members, chance puts it
+# about 6% above the regression's. The further scores can wait: they are those of Section 4.5, and
+# `docs/field_scores.md` lists them.
 #
 # New storms, under `--predict`, have no target to score against: their ensembles go to files.
 

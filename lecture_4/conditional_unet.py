@@ -637,8 +637,7 @@ if __name__ == "__main__":
     # `conditions` is [samples, C, 64, 64], with the table's rows from the bands to the mask:
     # C = 4 + 9 + 1 + 3 + 1 = 18. `maps` holds the figure's pictures, by their titles.
     conditions, maps = example_storms(run.args.samples, size=64, seed=run.args.seed)
-    without_mask = conditions[:, :-1]  # only for the report: the network gets the mask too
-    run.report({"condition": list(without_mask.shape)})
+    run.report({"condition": list(conditions.shape)})
     shown = conditions[:3].to(run.device)  # [3, C, 64, 64] the storms of the figure
     unet = UnetConvNextBlock(dim=16, out_dim=1, dim_mults=(1, 2, 4), channels=1 + shown.shape[1])
     unet.to(run.device)
@@ -646,6 +645,7 @@ if __name__ == "__main__":
     k = torch.full([len(shown)], run.args.steps, device=run.device)  # [3]
     with torch.no_grad():
         prediction = unet(noisy_wind, k, shown)  # [3, 1, 64, 64]
+    run.report({"channels into this network, with the wind": 1 + shown.shape[1]})
     run.report({"output, first 3": list(prediction.shape)})
     run.show("storms", field_panels("Synthetic storms", maps))
     run.remark(

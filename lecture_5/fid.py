@@ -567,7 +567,9 @@ if __name__ == "__main__":
     generated, real = both_sides(run, load_model=shared_model, gather=gather)
     run.report(score(generated, real))
     run.remark(
-        "Read the FID against its floor, not against 0: only the gap is the model's fault.",
+        "Read the FID against its floor, not against 0. Both move by chance, so a small gap need "
+        "not be the model's fault. KID's size depends on the features: compare it only with that "
+        "of another model, by the same network.",
         "Run with --samples 200. The model is no worse; what happens to the FID and its floor?",
     )
     run.finish()

@@ -639,8 +639,9 @@ if __name__ == "__main__":
         contest.score(rows)
         run.show("samples", sheet_of_rows("Through the latent space, and without it", rows))
     run.remark(
-        "After a full run latents are the quicker, and here no worse than pixels. The rebuilt row "
-        "shows the best that they can do: no sample is sharper than the decoder can draw.",
+        "After a full run latents are the quicker, and about as good: chance moves these distances "
+        "by 2 or 3. The rebuilt row is a guide to the best that they can do, since no sample is "
+        "sharper than the decoder can draw.",
         "Compare this autoencoder's squared error with the linear one's, also from 64 numbers.",
     )
     run.finish()

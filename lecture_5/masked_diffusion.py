@@ -520,7 +520,8 @@ if __name__ == "__main__":
         keep_strings(run, spell(own_strings, trained.symbols))
     run.remark(
         "After a full run nearly every string is valid in 8 steps, and hardly any in 1. It is the "
-        "same network: brackets that are revealed together cannot see each other.",
+        "same network: brackets that are revealed together cannot see each other. The few that "
+        "fail in 8 steps are the network's own errors.",
         "Print spell(parallel_decode(trained, 10, LENGTH, 4)). Which brackets do not match?",
     )
     run.finish()

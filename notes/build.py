@@ -34,9 +34,7 @@ def parse_flags() -> argparse.Namespace:
 
 def all_pages(course: sources.Course, quick: bool, only: list[str] | None) -> list[Page]:
     scripts = course.scripts
-    names = None if only is None else {Path(name).stem for name in only}
-    if unknown := sorted((names or set()) - {Path(script).stem for script in scripts}):
-        raise InputError(f"--only: there is no script {unknown[0]!r} to publish")
+    names = None if only is None else runs.chosen(only, scripts)
     outputs = runs.outputs_of(scripts, quick, names)
     pages = list(of_documents(course))
     pages += [script_pages.of_script(course, name, outputs.get(name), quick) for name in scripts]

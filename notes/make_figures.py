@@ -12,9 +12,10 @@ import sys
 from pathlib import Path
 
 from PIL import Image, PngImagePlugin
-from publishing.runs import outputs_of
+from publishing.runs import chosen, outputs_of
 from publishing.sources import syllabus
 
+from cis6270.console import InputError, OneLineParser
 from cis6270.plots import SIGNATURE, encode_png
 
 NOTES = Path(__file__).parent
@@ -36,20 +37,23 @@ def store(target: Path, data: bytes) -> None:
     Image.open(io.BytesIO(data)).convert("RGB").save(target, optimize=True, pnginfo=signed)
 
 
-def main(only: list[str]) -> None:
-    if "schematic" in only or not only:
-        draw_schematics()
+def main() -> None:
+    parser = OneLineParser(prog="python notes/make_figures.py", description=__doc__)
+    parser.add_argument("scripts", nargs="*", help="make only these scripts' figures")
+    names = parser.parse_args().scripts
     text = "".join(path.read_text(encoding="utf-8") for path in NOTES.glob("chapter_*.md"))
     figures = re.findall(r"\(figures/(\w+)-(\w+\.\w+)\)", text)
-    wanted = {script for script, _ in figures if script in only or not only}
+    wanted = chosen(names, [*syllabus(), "schematic"]) or {script for script, _ in figures}
+    if "schematic" in wanted:
+        draw_schematics()
     for path, cells in outputs_of(syllabus(), only=wanted).items():
         script = Path(path).stem
-        shown = {
-            out["name"]: out["base64"] for cell in cells.values() for out in cell if "name" in out
-        }
+        shown = {out["name"]: out for cell in cells.values() for out in cell if "name" in out}
         for name in (name for owner, name in figures if owner == script):
-            store(NOTES / "figures" / f"{script}-{name}", base64.b64decode(shown[name]))
+            if name not in shown:
+                raise InputError(f"the notes link {script}-{name}, but {path} does not show it")
+            store(NOTES / "figures" / f"{script}-{name}", base64.b64decode(shown[name]["base64"]))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -33,9 +33,7 @@ def _film(
             artist.set_visible(True)
             fig.draw_artist(artist)
         picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
-        pictures.append(picture.quantize(64, method=Image.Quantize.MEDIANCUT))
-        palette = pictures[-1].getpalette() or []  # each colour is a mean, so white is off-white
-        pictures[-1].putpalette([255 if value > 250 else value for value in palette])
+        pictures.append(picture.quantize(64, method=Image.Quantize.MAXCOVERAGE))  # rare colours too
     file, pauses = io.BytesIO(), [110] * (len(pictures) - 1) + [2000]
     options: dict[str, Any] = {"duration": pauses, "loop": 0, "comment": plots.SIGNATURE}
     pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], **options)

@@ -15,7 +15,7 @@ def frames_of(gif: bytes) -> list[Image.Image]:
 
 def _png(picture: Image.Image) -> bytes:
     file = io.BytesIO()
-    picture.quantize(256).save(file, "PNG")  # a GIF's frame has no more colours than that
+    picture.save(file, "PNG")
     return file.getvalue()
 
 

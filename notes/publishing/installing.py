@@ -6,20 +6,28 @@ from contextlib import suppress
 from pathlib import Path
 
 from cis6270.console import InputError
-from cis6270.files import check_writable
+from cis6270.files import check_writable, reading, replacing
 
 LISTING = ".cis6270-site.json"  # the files that builds have written, and may remove
 
 
 def _ours(out: Path) -> set[str]:
-    listed = json.loads((out / LISTING).read_bytes()) if (out / LISTING).exists() else []
-    return {name for name in listed if (out / name).resolve().is_relative_to(out.resolve())}
+    if not (out / LISTING).exists():
+        return set()
+    with reading(out / LISTING, "list of a site's files; delete the site, or give another --out"):
+        listed = json.loads((out / LISTING).read_bytes())
+        return {name for name in listed if (out / name).resolve().is_relative_to(out.resolve())}
+
+
+def _list(out: Path, names: set[str]) -> None:
+    with replacing(out / LISTING) as file:
+        file.write(json.dumps(sorted(names), indent=0).encode())
 
 
 def check_folder(out: Path) -> None:
     """Refuse, before any work, a folder that holds something else. A `.git` is no obstacle."""
     check_writable(out)
-    if not (out / LISTING).exists() and any(out.glob("[!.]*")):
+    if not _ours(out) and any(out.glob("[!.]*")):
         raise InputError(f"{out} holds files that are not an earlier site: give another --out")
 
 
@@ -29,12 +37,11 @@ def install(site: Path, out: Path) -> None:
     old = _ours(out)
     if theirs := sorted(name for name in new - old if (out / name).exists()):
         raise InputError(f"the site would replace your {out / theirs[0]}: move that away")
-    out.mkdir(parents=True, exist_ok=True)
     # Both sets are listed first, so that a build which is cut short leaves no file unlisted.
-    (out / LISTING).write_text(json.dumps(sorted(old | new)), encoding="utf-8")
+    _list(out, old | new)
     for name in old - new:
         (out / name).unlink(missing_ok=True)
         with suppress(OSError):
             (out / name).parent.rmdir()
     shutil.copytree(site, out, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    (out / LISTING).write_text(json.dumps(sorted(new)), encoding="utf-8")
+    _list(out, new)

@@ -11,7 +11,7 @@ from publishing.sources import Course
 PARTS = re.compile(
     rf"{CODE}|\$\$.*?\$\$|\$[^$]+\$|^#[^\n]*"
     r"|(?P<image>!?)\[(?P<words>[^\[\]]*)\]\((?P<target>[^()\s]+)\)"
-    r"|\bSection\s+(?P<section>\d+\.\d+)",
+    r"|\b(?P<word>Sections?)\s+(?P<section>\d+\.\d+)",
     re.MULTILINE | re.DOTALL,
 )
 Address = Callable[[Page, str], str | None]  # of a page and an anchor in it; None for no link
@@ -37,7 +37,7 @@ class Links:
         def rewrite(found: re.Match) -> str:
             if found["section"]:
                 to = self.sections.get(found["section"])
-                return link(f"Section {found['section']}", None if to is page else to)
+                return link(f"{found['word']} {found['section']}", None if to is page else to)
             if not found["target"] or re.match(r"\w+:", found["target"]):
                 return found[0]
             file, _, anchor = found["target"].partition("#")

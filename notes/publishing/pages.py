@@ -86,5 +86,5 @@ def of_documents(course: Course) -> Iterator[Page]:
 
 def core_path(course: Course) -> list[str]:
     """The numbers of its sections, from the table that opens the notes."""
-    rows = re.findall(r"^\| ([\d., ]+) \| \[", course.text("notes/README.md"), re.MULTILINE)
+    rows = re.findall(r"^\| (\d+\.[\d., ]+) \|", course.text("notes/README.md"), re.MULTILINE)
     return [number for row in rows for number in row.split(", ")]

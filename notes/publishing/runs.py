@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 import jupytext
 
 from cis6270.console import InputError, needing_extra
-from cis6270.files import replacing
+from cis6270.files import reading, replacing
 from publishing.sources import ROOT, text_of
 
 STORE = ROOT / "outputs" / "site-runs"
@@ -30,14 +31,24 @@ def notebook_of(text: str) -> Any:
     return jupytext.reads(text, fmt=style)
 
 
+def _code_of(path: Path) -> ast.Module:
+    """Without its opening docstring, which in a script is a Markdown cell."""
+    with reading(path, "Python file"):
+        tree = ast.parse(path.read_bytes())
+    tree.body = tree.body[ast.get_docstring(tree) is not None :]
+    return tree
+
+
 def _imported_by(path: Path, root: Path) -> Iterator[Path]:
     """The course's files that this one imports, at its top or inside a function."""
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    for node in ast.walk(_code_of(path)):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            package = [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+            level = getattr(node, "level", 0)
             for alias in node.names:
-                place = root
-                for part in ".".join([*package, alias.name]).split("."):
+                place = path.parents[level - 1] if level else root
+                for part in f"{getattr(node, 'module', '') or ''}.{alias.name}".strip(".").split(
+                    "."
+                ):
                     place /= part
                     yield from filter(
                         Path.is_file, [place.with_suffix(".py"), place / "__init__.py"]
@@ -45,16 +56,24 @@ def _imported_by(path: Path, root: Path) -> Iterator[Path]:
 
 
 def fingerprint(script: str, root: Path = ROOT) -> str:
-    """A digest of all that decides the script's output. Its comments and Markdown do not."""
+    """A digest of all that decides the script's output. Comments and Markdown do not."""
     files = [root / script]
     for path in files:
         files += sorted({*_imported_by(path, root)} - {*files})
-    cells = notebook_of(files[0].read_text(encoding="utf-8")).cells
-    code = [cell for cell in cells if cell.cell_type == "code"]
-    parts = [(cell.metadata.get("title"), ast.dump(ast.parse(cell.source))) for cell in code]
-    parts += [(path.name, ast.dump(ast.parse(path.read_bytes()))) for path in files[1:]]
+    cells = _code_cells(notebook_of(files[0].read_text(encoding="utf-8-sig")), script)
+    parts = [(title, ast.dump(ast.parse(cell.source))) for title, cell in cells.items()]
+    parts += [(path.name, ast.dump(_code_of(path))) for path in files[1:]]
     parts += [(name, metadata.version(name)) for name in ("torch", "numpy", "matplotlib")]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+    return hashlib.sha256(repr([*parts, QUICK]).encode()).hexdigest()
+
+
+def _code_cells(book: Any, script: str) -> dict[str, Any]:
+    """By their titles, which is how a handout's blank cell finds the finished one's output."""
+    cells = [cell for cell in book.cells if cell.cell_type == "code"]
+    by_title = {cell.metadata.get("title", ""): cell for cell in cells}
+    if len(by_title) < len(cells):
+        raise InputError(f"{script}: each cell needs a title of its own, as in `# %% 03. The loss`")
+    return by_title
 
 
 def execute(script: str, text: str, folder: str) -> Outputs:
@@ -65,6 +84,7 @@ def execute(script: str, text: str, folder: str) -> Outputs:
         from nbclient.exceptions import CellExecutionError, DeadKernelError
 
     book = notebook_of(text)
+    cells = _code_cells(book, script)
     # Where the system has sockets that are files, the kernel opens no port.
     private = {} if os.name == "nt" else {"transport": "ipc", "ip": f"{folder}/kernel"}
     manager: Any = AsyncKernelManager(**private)
@@ -80,23 +100,42 @@ def execute(script: str, text: str, folder: str) -> Outputs:
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "CIS6270_CACHE": "cache"}
     try:
         client.execute(cleanup_kc=True, cwd=folder, env=environment)
-    except (CellExecutionError, DeadKernelError) as error:
-        raise InputError(f"{script} failed: {getattr(error, 'evalue', error)}") from error
-    cells = (cell for cell in book.cells if cell.cell_type == "code")
-    return {cell.metadata.get("title", ""): _kept(cell.outputs) for cell in cells}
+    except CellExecutionError as error:
+        begun = [title for title, cell in cells.items() if cell.execution_count]
+        raise InputError(
+            f"{script} failed in cell {begun[-1]!r}: {error.ename}: {error.evalue}"
+        ) from error
+    except DeadKernelError as error:
+        raise InputError(f"{script} failed: its kernel died, perhaps for lack of memory") from error
+    return {title: _kept(cell) for title, cell in cells.items()}
 
 
-def _kept(outputs: Sequence[Any]) -> list[dict[str, str]]:
+def _kept(cell: Any) -> list[dict[str, str]]:
     kept: list[dict[str, str]] = []
-    for output in outputs:
+    for output in cell.outputs:
         if output.get("name") == "stdout":
             before = kept.pop()["text"] if kept and "text" in kept[-1] else ""
             kept.append({"text": before + output.text})
         for kind, data in output.get("data", {}).items():
             if image := re.fullmatch("image/(png|gif)", kind):
-                name = output.metadata.get(kind, output.metadata)["alt"]
+                unnamed = f"cell_{cell.execution_count}_{len(kept)}"  # not shown by `run.show`
+                name = output.metadata.get(kind, output.metadata).get("alt", unnamed)
                 kept.append({"name": f"{name}.{image[1]}", "base64": data})
     return kept
+
+
+def _stored(path: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError):  # a damaged record costs only a run
+        return json.loads(path.read_bytes())
+    return {}
+
+
+def chosen(names: Collection[str], scripts: Sequence[str]) -> set[str]:
+    """The scripts that a user has named, each by its name or its path."""
+    stems = {Path(name).stem for name in names}
+    if unknown := sorted(stems - {Path(script).stem for script in scripts}):
+        raise InputError(f"there is no script {unknown[0]!r} to run")
+    return stems
 
 
 def outputs_of(
@@ -112,7 +151,7 @@ def outputs_of(
             if only is not None and name not in only:
                 continue
             stored, key = STORE / f"{name}{'.quick' * quick}.json", fingerprint(script)
-            record = json.loads(stored.read_bytes()) if stored.exists() else {}
+            record = _stored(stored)
             if record.get("fingerprint") != key:
                 print(f"running {script}", end="", flush=True)
                 text, began = text_of(script), time.perf_counter()

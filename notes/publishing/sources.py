@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cis6270.console import InputError
+from cis6270.files import is_clutter
 from cis6270.homework.folder import BLANK, CONTENTS, digest, read_handout
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -21,12 +22,17 @@ IN_SYLLABUS = re.compile(rf"^\| \[\w+\]\(({SCRIPT.pattern})\)", re.MULTILINE)
 
 
 def text_of(path: str) -> str:
-    return (ROOT / path).read_text(encoding="utf-8")
+    return (ROOT / path).read_text(encoding="utf-8-sig")
+
+
+def _matching(pattern: str) -> list[str]:
+    paths = sorted(path.relative_to(ROOT) for path in ROOT.glob(pattern))
+    return [path.as_posix() for path in paths if not is_clutter(path)]
 
 
 def syllabus() -> list[str]:
     """The lecture scripts: in the order of the README's table, then any that it lacks."""
-    found = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("lecture_*/[!_]*.py"))
+    found = _matching("lecture_*/[!_]*.py")
     listed = [name for name in IN_SYLLABUS.findall(text_of("README.md")) if name in found]
     return list(dict.fromkeys(listed + found))
 
@@ -49,8 +55,8 @@ class Course:
 
 
 def checkout() -> Course:
-    paths = (path for pattern in PUBLIC for path in sorted(ROOT.glob(pattern)))
-    return Course({path.relative_to(ROOT).as_posix(): path.read_bytes() for path in paths})
+    names = (name for pattern in PUBLIC for name in _matching(pattern))
+    return Course({name: (ROOT / name).read_bytes() for name in names})
 
 
 def handout(path: Path) -> Course:

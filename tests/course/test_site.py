@@ -222,6 +222,7 @@ def f():
     [
         ("s.py", "A title", "Another", False), ("s.py", "a comment", "another", False),
         ("cis/a.py", "1", "1  # why", False), ("cis/unused.py", "1", "2", False),
+        ("cis/a.py", "Words", "Other words", False), ("cis/e.py", "1", "2", True),
         ("s.py", "def f", "def g", True), ("s.py", "01. One", "01. Two", True),
         *((f"cis/{name}.py", "1", "2", True) for name in ("a", "b", "c", "d", "__init__")),
     ],
@@ -231,8 +232,9 @@ def test_only_a_change_of_code_that_a_script_uses_makes_it_run_again(
 ):
     (tmp_path / "cis").mkdir()
     (tmp_path / "s.py").write_text(SCRIPT)
-    for name in ("__init__", "a", "b", "c", "d", "unused"):
-        (tmp_path / f"cis/{name}.py").write_text("x = 1\n" + "import cis.d\n" * (name in "cd"))
+    for name in ("__init__", "a", "b", "c", "d", "e", "unused"):
+        imports = "import cis.d\nfrom . import e\n" * (name in ("c", "d"))
+        (tmp_path / f"cis/{name}.py").write_text(f'"""Words"""\nx = 1\n{imports}', "utf-8-sig")
     before = runs.fingerprint("s.py", tmp_path)
     (tmp_path / file).write_text((tmp_path / file).read_text().replace(old, new))
     assert (runs.fingerprint("s.py", tmp_path) != before) == runs_again
@@ -245,7 +247,7 @@ def test_a_quick_run_is_shown_under_its_cells_and_is_not_repeated(tmp_path, monk
     course = sources.checkout()
     page = script_pages.of_script(course, script, outputs, quick=True)
     assert "--steps 20 " in next(iter(outputs.values()))[0]["text"] and 'flags="")' in page.body
-    assert re.search(r"Checks passed: \d+. The report is in outputs.sampling", page.body)
+    assert re.search(r"Checks passed: \d+\..* The report is in outputs.sampling", page.body)
     figures = re.findall(r"!\[.*\]\((.*)\)", page.body)
     assert "figures/sampling-noise_to_data.gif" in figures
     assert all(Image.open(io.BytesIO(course.files[f"lecture_3/{name}"])).width for name in figures)
@@ -258,10 +260,22 @@ def test_a_quick_run_is_shown_under_its_cells_and_is_not_repeated(tmp_path, monk
     assert runs.outputs_of([script], quick=False)[script] == {"again": []}
 
 
+@pytest.mark.parametrize("text, says", [("# %%\na\n\n# %%\nb", "a title"), ("def", "s.py is not")])
+def test_a_script_that_cannot_be_shown_is_refused_before_it_runs(text, says, tmp_path):
+    with pytest.raises(InputError, match=says):
+        runs.fingerprint("s.py", write(tmp_path, {"s.py": text}))
+
+
+def test_what_editors_leave_behind_is_not_published(tmp_path, monkeypatch):
+    files = ["README.md", "lecture_3/a.py", "lecture_3/._a.py", "notes/.#chapter_3.md"]
+    monkeypatch.setattr(sources, "ROOT", write(tmp_path, dict.fromkeys(files, "")))
+    assert list(sources.checkout().files) == files[:2] and sources.syllabus() == files[1:2]
+
+
 def test_a_script_that_misses_a_check_stops_the_build(tmp_path, monkeypatch):
     monkeypatch.setattr(runs, "STORE", tmp_path)
-    monkeypatch.setattr(runs, "text_of", lambda _: '# %%\nraise SystemExit("these missed")\n')
-    with pytest.raises(InputError, match="sde.py failed: these missed"):
+    monkeypatch.setattr(runs, "text_of", lambda _: '# %% A\nraise SystemExit("these missed")\n')
+    with pytest.raises(InputError, match="sde.py failed in cell 'A': SystemExit: these missed"):
         runs.outputs_of(["lecture_3/sde.py"])
     assert list(tmp_path.iterdir()) == []
 
@@ -279,18 +293,22 @@ def worked_in(tmp_path_factory):
 def answers_in(text):
     """The exercises whose whole solution this text shows, however it is indented or marked up."""
     plain = "".join(unescape(re.sub(r"</?(span|a|code)\b[^>]*>", "", text)).split())
-    bodies = {name: SOLUTION.search(e.source)[2] for name, e in exercises(3).items()}
+    bodies = {name: SOLUTION.search(e.source)[2] for name, e in exercises().items()}
     return {name for name, body in bodies.items() if "".join(body.split()) in plain}
 
 
-def test_a_handouts_site_shows_no_answer(worked_in, whole):
+@pytest.mark.parametrize("lecture, count", [(3, 10), (5, 12)])
+def test_a_handouts_site_shows_no_answer(lecture, count, worked_in, whole, tmp_path):
+    if lecture == 5:
+        write_handout(worked_in := tmp_path / "handout.zip", lecture=5)
     course = sources.handout(worked_in)
     pages = build.all_pages(course, quick=False, only=[])
     notebooks = [json.loads(data) for name, data in course.files.items() if ".ipynb" in name]
     texts = [page.body for page in pages]
     texts += ["".join(cell["source"]) for notebook in notebooks for cell in notebook["cells"]]
-    assert answers_in("\n".join(texts)) == set() and len(notebooks) == len(course.scripts) == 10
-    assert answers_in("\n".join(page.body for page in whole[1])) == set(exercises(3))
+    assert answers_in("\n".join(texts)) == set() and len(notebooks) == len(course.scripts) == count
+    assert answers_in("\n".join(page.body for page in whole[1])) == set(exercises())
+    assert core_path(course) == core_path(whole[0])
     assert "## Gallery" in course.text("README.md") and "cis6270 check" in course.text("README.md")
 
 
@@ -362,11 +380,14 @@ def test_a_new_site_removes_the_old_one_and_nothing_else(tmp_path):
     [
         ("", False, "needs Quarto"), ("--only samplng", True, "samplng"),
         ("--handout lost.zip", True, "lost.zip does not"), ("--handout mine", True, "no handout"),
-        ("--out mine", True, "not an earlier site"), ("--repository example", True, "https://"),
+        ("--out damaged", True, "delete the site"),
+        ("--out mine", True, "not an earlier site"),
+        ("--repository example", True, "https://"),
     ],
 )  # fmt: skip
 def test_bad_input_gets_one_line_before_any_work(flags, has_quarto, says, tmp_path):
     write(tmp_path, {"mine/index.html": "mine", "bin/quarto": "", "bin/quarto.cmd": ""})
+    write(tmp_path / "damaged", {installing.LISTING: ""})
     (tmp_path / "bin/quarto").chmod(0o755)
     path = str(tmp_path / "bin") if has_quarto else ""
     done = python(ROOT / "notes/build.py", *flags.split(), cwd=tmp_path, ok=False, PATH=path)
@@ -405,7 +426,7 @@ def test_a_small_course_becomes_a_site_and_a_pdf(tmp_path):
 @needs_quarto
 @pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs pdftotext")
 def test_the_pdf_sets_tall_brackets_as_brackets(tmp_path):
-    formula = r"$$\big\lVert 1 \big\rVert \Big( 2 \big/ 3 \,\big\Vert\, \lvert 4 \rvert \Big)$$"
+    formula = r"$$\big\lVert 1 \big\rVert \Big(2 \big/ 3 \big\Vert \left\lvert 4\right\rvert\Big)$$"
     course = small_course(**{"notes/README.md": f"# Notes\n\nFrom\n\n{formula}\n\nto\n"})
     pdf = book.render(course, list(of_documents(course)), tmp_path)
     text = subprocess.run(["pdftotext", "-raw", "-", "-"], input=pdf, capture_output=True).stdout
@@ -425,7 +446,9 @@ def test_a_formula_that_cannot_be_set_stops_the_build(tmp_path):
 def test_a_handouts_site_replaces_one_that_had_the_answers(worked_in, tmp_path):
     def published():
         files = (p for p in tmp_path.rglob("*") if p.suffix in (".html", ".py", ".ipynb", ".json"))
-        return answers_in("".join(path.read_text("utf-8") for path in files))
+        texts = {path.name: path.read_text("utf-8") for path in files}
+        found = "".join(entry["text"] for entry in json.loads(texts["search.json"]))
+        return answers_in(found), answers_in("".join(texts.values()))
 
     command = [
         sys.executable,
@@ -437,8 +460,8 @@ def test_a_handouts_site_replaces_one_that_had_the_answers(worked_in, tmp_path):
         "sde",
     ]
     subprocess.run(command, check=True)
-    assert published() == set(exercises(3))
+    assert published() == (set(exercises()), set(exercises()))
     subprocess.run([*command, "--handout", worked_in], check=True)
-    assert published() == set() and 'class="printed"' in (
+    assert published() == (set(), set()) and 'class="printed"' in (
         tmp_path / "lecture_3/sde.html"
     ).read_text("utf-8")

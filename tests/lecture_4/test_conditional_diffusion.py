@@ -406,7 +406,7 @@ def test_the_cells_before_training_show_what_they_say(tmp_path):
     close(report["share of pixels that the guess changed"], gaps)
     assert len(set(report["with fresh noise"])) == 3
     assert len(set(report["with each storm's own noise"])) == 1
-    assert report["mean gap between the two drawings"] < 1e-5
+    assert report["mean gap, among four against alone"] < 1e-5
     assert report["mean gap between its two members"] > 1e-2
 
 

@@ -250,7 +250,7 @@ def test_the_scripts_numbers(tmp_path, monkeypatch):
     assert checks["parameters, as the original"] == (32_104_444, 32_104_444, 0)
     assert report["parameters, with the top skip"] == 32_153_068
     assert report["4 bands, 10 bands, 10 with ERA5"] == [10, 16, 25]
-    assert (report["condition"], report["output, first 3"]) == ([5, 17, 64, 64], [3, 1, 64, 64])
+    assert (report["condition"], report["output, first 3"]) == ([5, 18, 64, 64], [3, 1, 64, 64])
     _, (network, x, k, condition) = calls  # the pass whose shapes are printed, then the storms'
     assert network.widths == [16, 32, 64] and network.top_skip and k.tolist() == [7] * 3
     assert x.shape == (3, 1, 64, 64) and condition[:, -1].unique().tolist() == [0, 1]

@@ -24,9 +24,11 @@ end
 -- of \big, a bar, or a word of \text. These forms have neither fault.
 function Math(formula)
   formula.text = formula.text
+    :gsub("\\([bB]ig)[lr](%A)", "\\%1%2")
     :gsub("\\[bB]ig([(%[])", "\\left%1"):gsub("\\[bB]ig([)%]])", "\\right%1")
     :gsub("\\[bB]ig(%A)", "%1")
     :gsub("\\l([vV]ert)", "\\left\\l%1"):gsub("\\r([vV]ert)", "\\right\\r%1")
+    :gsub("\\left\\left", "\\left"):gsub("\\right\\right", "\\right")
     :gsub("\\text{(%a+)}", "{\\mathrm{%1}}")
     :gsub("&&", "&& \\quad")
   return formula
