@@ -430,8 +430,8 @@ def test_the_pdf_sets_tall_brackets_as_brackets(tmp_path):
     course = small_course(**{"notes/README.md": f"# Notes\n\nFrom\n\n{formula}\n\nto\n"})
     pdf = book.render(course, list(of_documents(course)), tmp_path)
     text = subprocess.run(["pdftotext", "-raw", "-", "-"], input=pdf, capture_output=True).stdout
-    shown = "".join(text.decode().split()).replace("∥", "‖")
-    assert "From‖1‖(2/3‖|4|)to" in shown
+    shown = "".join(text.decode().split())
+    assert re.search(r"From‖1‖\(2/3[‖∥]\|4\|\)to", shown)  # ∥ is a relation: no norm's bracket
 
 
 @needs_quarto
