@@ -26,6 +26,7 @@ from cis6270.console import InputError
 from cis6270.grading.catalogue import SOLUTION, exercises
 from cis6270.grading.handout import write_handout
 from lecture_3.helpers.animation import animate_images, animate_points
+from lecture_5.helpers import flow_figures
 
 needs_quarto = pytest.mark.skipif(not shutil.which("quarto"), reason="needs Quarto")
 
@@ -200,6 +201,16 @@ def test_an_animation_of_images_shows_each_frames_own():
     where = np.asarray(frames[0].convert("L")) == 0
     greys = [np.median(np.asarray(frame.convert("L"))[where]) for frame in frames]
     assert greys == pytest.approx([0, 128, 64], abs=3)
+
+
+def test_the_film_of_two_flows_captions_each_state_with_its_time(monkeypatch):
+    monkeypatch.setattr("lecture_3.helpers.animation.animate_points", lambda *given: given)
+    times = torch.linspace(1, 0, 51).view(51, 1, 1).expand(51, 3, 2)
+    _, frames, panels = flow_figures.film({"up": times, "down": -times})
+    assert panels == ["up", "down"] and list(frames)[::25] == ["t = 1.00", "t = 0.00"]
+    for caption, clouds in frames.items():
+        t = float(caption.removeprefix("t = "))
+        assert clouds[:, 0, 0].tolist() == pytest.approx([t, -t], abs=1e-6)
 
 
 SCRIPT = '''# %% [markdown]

@@ -15,6 +15,7 @@ from cis6270 import plots
 from cis6270.data import ImageSet
 from cis6270.runner import Run
 from cis6270.training import Trainer
+from lecture_3.helpers import animation
 from lecture_4 import image_diffusion
 from lecture_4.helpers import saved_models
 from lecture_5 import fid
@@ -101,6 +102,7 @@ class Stage:
             patch.setattr(plots, name, mock.Mock())
         patch.setattr(plots, "figure", lambda title, n, **_: (None, [mock.Mock()] * n))
         patch.setattr(plots, "image_sheet", self.keep_sheet)
+        patch.setattr(animation, "animate_points", mock.Mock())
 
     def use_model(self, **settings):
         settings = image_diffusion.Settings(size=8, width=8, **settings)
