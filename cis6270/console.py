@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -39,6 +40,11 @@ class OneLineParser(argparse.ArgumentParser):
         if not in_kernel():
             sys.excepthook = _explain
         return super().parse_args(command_line() if args is None else args, namespace)
+
+
+def user_path(text: str) -> Path:
+    """An argparse type for paths, which expands the ~ that a notebook's flags leave in."""
+    return Path(text).expanduser()
 
 
 def command_line() -> list[str]:

@@ -24,6 +24,7 @@ from cis6270.console import (
     in_kernel,
     plain,
     rank,
+    user_path,
 )
 from cis6270.files import check_writable
 from cis6270.outputs import OutputFolder
@@ -54,11 +55,6 @@ def between(least: float, most: float, kind: type = int) -> Callable[[str], Any]
 
     number.__name__ = "whole number" if kind is int else "number"
     return number
-
-
-def user_path(text: str) -> Path:
-    """An argparse type for paths, which expands the ~ that a notebook's flags leave in."""
-    return Path(text).expanduser()
 
 
 class _LectureParser(OneLineParser):

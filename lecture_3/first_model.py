@@ -296,11 +296,12 @@ if __name__ == "__main__":
     run.section("A thousand small steps")
     n = run.args.samples
     noise = torch.randn(n, 2, device=run.device)  # [n, 2]
-    # Little happens at first, so keep every 100th level down to 300, and then every 10th.
-    filmed = [*range(K, 300, -100), *range(300, -1, -10)]
+    early = list(range(K, 300, -100))  # little happens at first, so keep every 100th level
+    late = list(range(300, -1, -10))  # and from 300 down to 0, every 10th
+    filmed = early + late
     states = walk_back(network, noise, start=K, keep=filmed)  # [n, 2] for each of those levels
     run.show("walk", figures.film(states))
-    snapshots = {k: states[k] for k in (K, 200, 100, 50, 0)}
+    snapshots = {k: states[k] for k in (K, 200, 100, 50, 0)}  # [n, 2] each
     run.show("samples", figures.samples(snapshots, data=draw_data(n)))
 
     # on_a_blob is one number: the share of the points within 3 deviations of a centre.

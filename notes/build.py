@@ -8,11 +8,7 @@ from pathlib import Path
 from publishing import book, checks, installing, quarto, runs, script_pages, sources, website
 from publishing.pages import Page, of_documents
 
-from cis6270.console import InputError, OneLineParser
-
-
-def path_of(text: str) -> Path:
-    return Path(text).expanduser()
+from cis6270.console import InputError, OneLineParser, user_path
 
 
 def web_address(text: str) -> str:
@@ -26,9 +22,9 @@ def parse_flags() -> argparse.Namespace:
     add = parser.add_argument
     add("--quick", action="store_true", help=f"run the scripts with {runs.QUICK}")
     add("--only", nargs="*", metavar="SCRIPT", help="run only these; other pages show code alone")
-    add("--handout", type=path_of, help="publish this handout, a zip or a folder: no answers")
+    add("--handout", type=user_path, help="publish this handout, a zip or a folder: no answers")
     add("--repository", type=web_address, metavar="URL", help="link to the code, at this address")
-    add("--out", type=path_of, default="outputs/site", help="the site's folder (%(default)s)")
+    add("--out", type=user_path, default="outputs/site", help="the site's folder (%(default)s)")
     return parser.parse_args()
 
 

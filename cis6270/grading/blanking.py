@@ -6,10 +6,9 @@ import re
 import textwrap
 from pathlib import Path
 
-import jupytext
-
 from cis6270.grading.catalogue import SOLUTION, Exercise, exercises
 from cis6270.grading.hidden import promise
+from cis6270.grading.notebooks import KERNEL, notebook_of
 
 WIDTH = 100
 FIRST_CELL = """# %% 00. Use your own code
@@ -64,15 +63,13 @@ def blank(script: Path, lecture: int) -> str:
 def notebook(script: Path, lecture: int, set_up: str) -> str:
     """With the cells `set_up` after its title, and a cell that checks each exercise after it."""
     text = _blanked(script, lecture).replace("# %% 01.", f"{set_up}\n# %% 01.", 1)
-    style = {"extension": ".py", "format_name": "percent", "comment_magics": False}
-    book, cells = jupytext.reads(text, fmt=style), []
+    book, cells = notebook_of(text), []
     for cell in book.cells:
         cells.append(dict(cell))
         for name in re.findall(r'Error\("Exercise (\S+) is unfinished', cell.source):
             cells.append({**cell, "metadata": {}, "source": f'check("{name}")'})
     for number, cell in enumerate(cells):  # the same bytes each time, so that an edit can be told
         cell.update(id=f"cell-{number}", source=cell["source"].splitlines(keepends=True))
-    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    metadata = {**book.metadata, "kernelspec": kernel}
+    metadata = {**book.metadata, "kernelspec": KERNEL}
     metadata["jupytext"].pop("text_representation", None)
     return json.dumps({**book, "cells": cells, "metadata": metadata}, indent=1) + "\n"

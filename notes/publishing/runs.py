@@ -14,21 +14,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import jupytext
-
 from cis6270.console import InputError, needing_extra
 from cis6270.files import reading, replacing
+from cis6270.grading.notebooks import notebook_of
 from publishing.sources import ROOT, text_of
 
 STORE = ROOT / "outputs" / "site-runs"
 QUICK = "--steps 20"
 # By each cell's title, its outputs: {"text": ...}, or {"name": "samples.png", "base64": ...}.
 Outputs = dict[str, list[dict[str, str]]]
-
-
-def notebook_of(text: str) -> Any:
-    style = {"extension": ".py", "format_name": "percent", "comment_magics": False}
-    return jupytext.reads(text, fmt=style)
 
 
 def _code_of(path: Path) -> ast.Module:
@@ -39,30 +33,35 @@ def _code_of(path: Path) -> ast.Module:
     return tree
 
 
-def _imported_by(path: Path, root: Path) -> Iterator[Path]:
+def _files_along(dotted: str, place: Path) -> Iterator[Path]:
+    """The files that importing `a.b.c` runs, from this folder: those of `a`, `a.b` and `a.b.c`."""
+    for part in dotted.split("."):
+        place /= part
+        yield from filter(Path.is_file, [place.with_suffix(".py"), place / "__init__.py"])
+
+
+def _imported_by(code: ast.Module, path: Path, root: Path) -> Iterator[Path]:
     """The course's files that this one imports, at its top or inside a function."""
-    for node in ast.walk(_code_of(path)):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            level = getattr(node, "level", 0)
+    for node in ast.walk(code):
+        if isinstance(node, ast.Import):
             for alias in node.names:
-                place = path.parents[level - 1] if level else root
-                for part in f"{getattr(node, 'module', '') or ''}.{alias.name}".strip(".").split(
-                    "."
-                ):
-                    place /= part
-                    yield from filter(
-                        Path.is_file, [place.with_suffix(".py"), place / "__init__.py"]
-                    )
+                yield from _files_along(alias.name, root)
+        elif isinstance(node, ast.ImportFrom):
+            start = path.parents[node.level - 1] if node.level else root
+            package = f"{node.module}." if node.module else ""
+            for alias in node.names:
+                yield from _files_along(package + alias.name, start)
 
 
 def fingerprint(script: str, root: Path = ROOT) -> str:
     """A digest of all that decides the script's output. Comments and Markdown do not."""
-    files = [root / script]
+    files, code = [root / script], {}
     for path in files:
-        files += sorted({*_imported_by(path, root)} - {*files})
+        code[path] = _code_of(path)
+        files += sorted({*_imported_by(code[path], path, root)} - {*files})
     cells = _code_cells(notebook_of(files[0].read_text(encoding="utf-8-sig")), script)
     parts = [(title, ast.dump(ast.parse(cell.source))) for title, cell in cells.items()]
-    parts += [(path.name, ast.dump(_code_of(path))) for path in files[1:]]
+    parts += [(path.name, ast.dump(code[path])) for path in files[1:]]
     parts += [(name, metadata.version(name)) for name in ("torch", "numpy", "matplotlib")]
     return hashlib.sha256(repr([*parts, QUICK]).encode()).hexdigest()
 

@@ -7,8 +7,9 @@ import posixpath
 import re
 from collections.abc import Iterator
 
+from cis6270.grading.notebooks import KERNEL, notebook_of
 from publishing.pages import Page, titled
-from publishing.runs import QUICK, Outputs, notebook_of
+from publishing.runs import QUICK, Outputs
 from publishing.sources import Course
 
 REMARK = re.compile(r"^  (Notice|Try): +(.*(?:\n {10}.*)*)", re.MULTILINE)
@@ -34,9 +35,7 @@ def printed(text: str) -> str:
 def downloadable(text: str) -> bytes:
     """The script as a notebook that has not been run."""
     book = notebook_of(text)
-    book.metadata = {
-        "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}
-    }
+    book.metadata = {"kernelspec": KERNEL}
     for number, cell in enumerate(book.cells):
         cell.id = f"cell-{number}"
     return json.dumps(book, indent=1).encode()

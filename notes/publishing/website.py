@@ -86,9 +86,9 @@ def render(course: Course, pages: Sequence[Page], folder: Path, repository: str 
         heading = {"title": page.title} | ({"subtitle": page.subtitle} if page.subtitle else {})
         files[f"{page.name}.qmd"] = quarto.document(heading, f"{body}\n\n{ends.get(page.name, '')}")
 
-    bar = _sidebar(course, pages) + [{"href": repository, "text": "Get the code"}] * bool(
-        repository
-    )
+    bar = _sidebar(course, pages)
+    if repository:
+        bar.append({"href": repository, "text": "Get the code"})
     site = {
         "title": "CIS6270",
         "favicon": "assets/icon.svg",
